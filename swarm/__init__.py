@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from swarm.following import follow
     from swarm.local import train
     from swarm.task import Task
-    from swarm.tasks.grpo import grpo
+    from swarm.tasks.grpo.task import grpo
     from swarm.worker.api import Worker
 
 __all__ = [
@@ -60,7 +60,7 @@ _HOMES = {
     "UsageError": "errors",
     "Worker": "worker.api",
     "follow": "following",
-    "grpo": "tasks.grpo",
+    "grpo": "tasks.grpo.task",
     "train": "local",
 }
 

@@ -18,7 +18,7 @@ from swarm.errors import UsageError
 from swarm.fields import Count, Fraction, Natural, NonNegative, Positive, convert, flag, option
 
 DASHBOARD = "127.0.0.1:8600"
-DEFAULT_LOCAL_STEPS = 10
+_LOCAL_STEPS = 10
 DEFAULT_OUTER_MOMENTUM = 0.4
 TEXT_ONLY = ("model", "lora_rank", "data", "text_column", "validation_data", "tokens", "z_loss")
 SIZES = {"layers": 4, "heads": 4, "width": 128}
@@ -122,7 +122,7 @@ class Config:
 
     mode: Literal["delta", "gradient"] = option("delta", "exchange", "NAME", "what workers send")
     local_steps: Count | Literal["auto"] = option(
-        DEFAULT_LOCAL_STEPS, "exchange", "N|auto", "steps between exchanges; auto adds more while the link needs them"
+        _LOCAL_STEPS, "exchange", "N|auto", "steps between exchanges; auto adds more while the link needs them"
     )
     up_codec: str | None = option(
         None, "exchange", "CODEC", "none, topk:DENSITY:BITS or dense:BITS (topk:0.03:2; gradient mode topk:0.1:16)"
@@ -265,6 +265,10 @@ def peak_rate(config: Config) -> float:
     if config.optimizer == "lbfgs":
         return config.lr or 1.0
     return config.lr or (3e-4 if config.lora_rank else FINE_TUNING_RATE if hf_source(config.model) else 1e-3)
+
+
+def least_local_steps(config: Config) -> int:
+    return _LOCAL_STEPS if config.local_steps == "auto" else config.local_steps
 
 
 def codecs(config: Config) -> tuple[CodecSpec, CodecSpec]:

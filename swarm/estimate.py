@@ -12,7 +12,7 @@ import torch
 
 from swarm.checkpoint.run_dir import RunDir
 from swarm.codec import Codec
-from swarm.config import DEFAULT_LOCAL_STEPS, Config, checkpoint_interval, codecs
+from swarm.config import Config, checkpoint_interval, codecs, least_local_steps
 from swarm.coordinator import lbfgs_needs
 from swarm.data.order import sample_indices
 from swarm.monitor import words
@@ -110,7 +110,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     sample_s, sample_bytes, per_pass = _time_passes(task, model, share, options)
 
     steps, is_delta = job.steps(config), config.mode == "delta"
-    local_steps = DEFAULT_LOCAL_STEPS if config.local_steps == "auto" else config.local_steps
+    local_steps = least_local_steps(config)
     round_steps = min(steps, local_steps) if is_delta else 1
     round_samples = round_steps * config.batch_size / workers
     round_s, rounds = sample_s * round_samples, steps / round_steps

@@ -1,4 +1,7 @@
-"""What a run reports: events for callbacks, its status, and its summary."""
+"""What a run reports: events for callbacks, its status, and its summary.
+
+Users read them and run directories store them, so fields go by name alone, and a new one needs a default.
+"""
 
 from typing import Literal
 
@@ -10,7 +13,7 @@ WorkerState = Literal["pending", "active", "paused", "dead"]
 RunState = Literal["waiting", "running", "paused", "finished", "stopped", "failed"]
 
 
-class JoinEvent(Struct, frozen=True):
+class JoinEvent(Struct, frozen=True, kw_only=True):
     """A worker has caught up and can take work."""
 
     name: str
@@ -18,17 +21,14 @@ class JoinEvent(Struct, frozen=True):
     worker_count: int
 
 
-class LeaveEvent(Struct, frozen=True):
+class LeaveEvent(Struct, frozen=True, kw_only=True):
     name: str
     reason: str
     worker_count: int
 
 
-class CommitEvent(Struct, frozen=True):
-    """Also a line of metrics.jsonl. Samples, seconds and bytes are totals since the run began.
-
-    Checkpoints and journals store it, so a new field needs a default.
-    """
+class CommitEvent(Struct, frozen=True, kw_only=True):
+    """Also a line of metrics.jsonl. Samples, seconds and bytes are totals since the run began."""
 
     version: int
     step: int
@@ -49,16 +49,29 @@ class CommitEvent(Struct, frozen=True):
 
 
 def before_any_commit(lr: float) -> CommitEvent:
-    return CommitEvent(0, 0, None, lr, 0, 0, 0, 0.0, 0, 0, 0, 0)
+    return CommitEvent(
+        version=0,
+        step=0,
+        loss=None,
+        lr=lr,
+        worker_count=0,
+        contributors=0,
+        samples=0,
+        seconds=0.0,
+        bytes_up=0,
+        bytes_down=0,
+        snapshot_bytes=0,
+        dense_bytes=0,
+    )
 
 
-class CheckpointEvent(Struct, frozen=True):
+class CheckpointEvent(Struct, frozen=True, kw_only=True):
     path: str
     step: int
     version: int
 
 
-class ValidationEvent(Struct, frozen=True):
+class ValidationEvent(Struct, frozen=True, kw_only=True):
     """Also a line of validation.jsonl."""
 
     version: int
@@ -78,7 +91,7 @@ EVENT_NAMES: dict[type[Event], str] = {
 }
 
 
-class WorkerStatus(Struct, frozen=True):
+class WorkerStatus(Struct, frozen=True, kw_only=True):
     name: str
     state: WorkerState
     samples: int
@@ -95,7 +108,7 @@ class WorkerStatus(Struct, frozen=True):
     exchange_s: float | None = None  # from a hand-in to its commit, less the wait for other workers
 
 
-class Status(Struct, frozen=True):
+class Status(Struct, frozen=True, kw_only=True):
     state: RunState
     step: int
     steps: int
@@ -120,7 +133,7 @@ class Status(Struct, frozen=True):
         return {worker.name: worker for worker in self.workers}[name]
 
 
-class Summary(Struct, frozen=True):
+class Summary(Struct, frozen=True, kw_only=True):
     state: Literal["finished", "stopped"]
     step: int
     version: int

@@ -22,6 +22,7 @@ from swarm.errors import SwarmError, UsageError
 from swarm.events import Summary
 from swarm.fields import flag
 from swarm.options import Options
+from swarm.parallel.group import Group
 from swarm.task import Task
 from swarm.worker import hardware
 from swarm.worker.api import Worker
@@ -41,12 +42,15 @@ def train(task: Task | str | None = None, config: Config | None = None, workers:
 
 
 class LocalRun:
-    def __init__(self, task: Task | None, config: Config, workers: int, options: Options) -> None:
+    def __init__(
+        self, task: Task | None, config: Config, workers: int, options: Options, group: Group | None = None
+    ) -> None:
+        """With a `group`, the coordinator is its rank 0."""
         if workers < 0 or workers > (config.max_workers or workers):
             raise UsageError(f"--workers cannot be {workers}: it must be from 0 to --max-workers")
         devices = _devices(options.device, workers)
         threads = hardware.pick_threads(options.threads, workers * options.ranks)
-        self.server = Server(task, config, start_workers=workers)
+        self.server = Server(task, config, workers, group)
         self._processes: dict[str, subprocess.Popen[bytes] | BaseProcess] = {}
         try:
             for number, each in enumerate(devices if self.server.has_work else (), 1):

@@ -1,9 +1,7 @@
-"""Using a run's weights: validating them, and sampling from them."""
+"""A run's model with its stored weights."""
 
-import itertools
 from typing import NamedTuple
 
-import torch
 from torch import nn
 
 from swarm.bus.plan import TextRecipe
@@ -11,11 +9,9 @@ from swarm.checkpoint.newest import read_weights
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import layered
 from swarm.data.hf_tokenizer import HfTokenizer
-from swarm.data.tokenizers import END, Piece
+from swarm.data.tokenizers import END
 from swarm.errors import UsageError
-from swarm.models import hf, llama_config, llama_sampling
-from swarm.models.gpt import GPT
-from swarm.models.llama import Llama
+from swarm.models import llama_config
 from swarm.task import Task
 from swarm.tasks.job import Job
 from swarm.tasks.preparing import AnyTokenizer, load_tokenizer
@@ -58,44 +54,6 @@ def text_model(run: RunDir, step: int | None) -> TextModel:
         )
     tokenizer = load_tokenizer(recipe.tokenizer, recipe.alphabet, run.tokenizer)
     return TextModel(recipe, tokenizer, _load(run, text_task(recipe), step).module.eval())
-
-
-def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int | None, step: int | None = None) -> str:
-    """The prompt and what the model makes of it. After training on conversations, the reply to it."""
-    if length < 0 or not temperature >= 0:
-        raise UsageError("--length and --temperature cannot be negative")
-    model = text_model(run, step)
-    recipe, tokenizer = model.recipe, model.tokenizer
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(torch.seed() if seed is None else seed % 2**63)
-        if not isinstance(tokenizer, HfTokenizer):
-            start = prompt or ("\n" if "\n" in recipe.alphabet or not recipe.alphabet else recipe.alphabet[0])
-            made = _generate(model, tokenizer.encode(start).tolist(), length, temperature, end=None)
-            return prompt + tokenizer.decode(made).replace(END, "\n")
-        prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")  # the C locale leaves bytes
-        if recipe.conversations:
-            return tokenizer.decode(
-                _generate(model, tokenizer.encode_prompt(prompt), length, temperature, tokenizer.end)
-            )
-        tokens = tokenizer.encode_pieces([Piece("", prompt)])[0].tolist() or [tokenizer.end or 0]
-        return tokenizer.decode(tokens + _generate(model, tokens, length, temperature, tokenizer.end))
-
-
-def _generate(model: TextModel, prompt: list[int], length: int, temperature: float, end: int | None) -> list[int]:
-    if isinstance(model.module, GPT):
-        return list(itertools.takewhile(lambda token: token != end, model.module.generate(prompt, length, temperature)))
-    if isinstance(model.module, Llama):
-        ends = model.end_tokens() if isinstance(model.tokenizer, HfTokenizer) else []
-        window = llama_config.positions(model.recipe.origin) if model.recipe.origin else model.recipe.context
-        if (largest := max(prompt)) >= (rows := model.module.shape.vocabulary):
-            raise UsageError(f"the prompt has the token {largest}, and the model only {rows}")
-        made = llama_sampling.generate(model.module, prompt, length, temperature, model.tokenizer.size, window)
-        return list(itertools.takewhile(lambda token: token not in ends, made))
-    most = hf.positions(model.recipe.hf) if model.recipe.hf else None
-    if most and len(prompt) >= most:
-        raise UsageError(f"the prompt has {len(prompt)} tokens, and the model only {most} positions")
-    count = min(length, most - len(prompt)) if most else length
-    return hf.generate(model.module, prompt, count, temperature, end, model.tokenizer.size) if count else []
 
 
 def _load(run: RunDir, task: Task, step: int | None) -> FlatModel:

@@ -4,13 +4,9 @@ import torch
 from torch import Tensor
 
 from swarm.errors import UsageError
-from swarm.weights.stored import DTYPES
+from swarm.weights.dtypes import DTYPES, name_of
 
 _PIECE = 2**20  # values at a time
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def is_exact(tensor: Tensor, dtype: torch.dtype) -> bool:

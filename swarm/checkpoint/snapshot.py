@@ -21,7 +21,7 @@ _NAME = "replica"
 
 
 class Snapshot:
-    """The bytes of `Replica.snapshot`, read from the replica itself until a thread has put them in a nameless file.
+    """What `Replica.load` takes, read from the replica itself until a thread has put it in a nameless file.
 
     The replica's owner must reclaim `borrowed` before each commit. The file goes with the last reference to this.
     """

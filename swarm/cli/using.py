@@ -4,7 +4,7 @@ import json
 import sys
 from pathlib import Path
 
-from swarm import trained
+from swarm import sampling, trained
 from swarm.checkpoint.run_dir import RunDir
 from swarm.export import export as write_folder
 from swarm.logs import logging_to
@@ -22,7 +22,7 @@ def evaluate(run: str, task: str | None, step: int | None, as_json: bool) -> Non
 
 def sample(run: str, prompt: str, length: int, temperature: float, seed: int | None, step: int | None) -> None:
     with logging_to("warning"):
-        text = trained.sample(RunDir(run), prompt, length, temperature, seed, step)
+        text = sampling.sample(RunDir(run), prompt, length, temperature, seed, step)
     encoding = sys.stdout.encoding or "utf-8"
     shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)  # no terminal escapes
     print(shown.encode(encoding, errors="replace").decode(encoding))

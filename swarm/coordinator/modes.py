@@ -17,7 +17,7 @@ from swarm.coordinator.ranks.orders import Begin
 from swarm.errors import NonFiniteError
 from swarm.optim.inner import InnerOptimizer, clipped
 from swarm.optim.lbfgs import Lbfgs
-from swarm.optim.outer import Movement, OuterOptimizer, OuterRule, fade
+from swarm.optim.outer import Movement, OuterMomentum, OuterRule, fade
 from swarm.optim.parts import can_slice
 from swarm.optim.turn import Stepper, Turn
 from swarm.optim.update import Update
@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Mode(NamedTuple):
-    optimizer: Stepper | OuterOptimizer | ShardedOptimizer  # the one whose state the coordinator keeps
+    optimizer: Stepper | ShardedOptimizer  # the one whose state the coordinator keeps
     move: Callable[[Movement, CloseRound, int], None]
     journalled: bool  # without the optimizer's state, gradient mode's commits would not resume exactly
 
@@ -59,39 +59,24 @@ class Modes:
         self._task, self._config, self._settings = task, config, settings
         self._model, self._replica, self._crew = model, replica, crew
         self.peak_rate, made_as = settings.lr, None
-        if config.optimizer != "lbfgs":
+        if task.optimizer and config.optimizer != "lbfgs":  # only then, since torch's first optimizer takes seconds
             inner = InnerOptimizer(task, model, settings)
             self.peak_rate, made_as = inner.peaks[0], inner.made_as
         self.placement = self._place(made_as if config.mode == "gradient" else None, earlier)
 
     def make(self) -> Mode:
-        if self._config.mode == "gradient":
-            return self._gradient()
-        return self._sharded_delta() if self._crew else self._delta()
+        return self._gradient() if self._config.mode == "gradient" else self._delta()
 
     def _delta(self) -> Mode:
-        config, replica = self._config, self._replica
-        outer = OuterOptimizer(self._model, config.outer_lr, config.outer_momentum, codecs(config)[0].density)
+        config, model, replica = self._config, self._model, self._replica
+        rule = OuterRule(model, config.outer_lr, config.outer_momentum, codecs(config)[0].density)
+        momentum = self._sharded("outer") if self._crew else OuterMomentum(model.views(model.weights))
         _, fading = fades(config)
 
         def move(movement: Movement, closing: CloseRound, step: int) -> None:
-            outer.step(movement, closing.part, closing.effective_workers, replica.values, fading, closing.lag)
+            rule.step(momentum, movement, closing.part, closing.effective_workers, replica.values, fading, closing.lag)
 
-        return Mode(outer, move, journalled=True)
-
-    def _sharded_delta(self) -> Mode:
-        config, model, replica = self._config, self._model, self._replica
-        rule = OuterRule(model, config.outer_lr, config.outer_momentum, codecs(config)[0].density)
-        sharded, names, (_, fading) = self._sharded("outer"), list(model.trained), fades(config)
-
-        def move(movement: Movement, closing: CloseRound, step: int) -> None:
-            steps = rule.prepare(movement, closing.part, closing.effective_workers, replica.values, fading, closing.lag)
-            factors = {names[index]: each for index, each in steps}
-            merged = model.views(torch.from_numpy(movement.values))
-            sharded.take({name: merged[name] for name in factors}, Turn(factors=factors))
-            movement.values.fill(0)
-
-        return Mode(sharded, move, journalled=True)
+        return Mode(momentum, move, journalled=True)
 
     def _gradient(self) -> Mode:
         optimizer, model, clip_norm = self._gradient_optimizer(), self._model, self._settings.clip_norm

@@ -73,7 +73,7 @@ class Saver:
             self.newest = path
             self._journal.drop_before(store.prune(self._run, self._state.config.keep_checkpoints))
         log.info("saved %s", path)
-        self._emit(CheckpointEvent(str(path), progress.step, progress.version))
+        self._emit(CheckpointEvent(path=str(path), step=progress.step, version=progress.version))
         return path
 
 

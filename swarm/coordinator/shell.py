@@ -12,9 +12,10 @@ from swarm.bus import messages as m
 from swarm.bus.channel import Traffic
 from swarm.bus.router import Lost, Received, Router
 from swarm.checkpoint.journal import Journal
-from swarm.checkpoint.run_dir import Lines, RunDir
+from swarm.checkpoint.lines import Lines
+from swarm.checkpoint.run_dir import RunDir
 from swarm.checkpoint.snapshot import Download, Snapshot
-from swarm.config import DEFAULT_LOCAL_STEPS
+from swarm.config import least_local_steps
 from swarm.coordinator.core import signals as s
 from swarm.coordinator.core.history import History
 from swarm.coordinator.core.machine import Core
@@ -149,7 +150,7 @@ def _rules(state: GlobalState, start_workers: int) -> Rules:
         mode=config.mode,
         total_samples=state.plan.optimization.steps * config.batch_size,
         batch_size=config.batch_size,
-        local_steps=DEFAULT_LOCAL_STEPS if config.local_steps == "auto" else config.local_steps,
+        local_steps=least_local_steps(config),
         auto_steps=config.local_steps == "auto",
         shares_rate=config.mode == "delta" and config.outer_lr is None,
         quorum=config.quorum,

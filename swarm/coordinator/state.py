@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swarm.bus.messages import Stamp
 from swarm.bus.plan import Manifest, Plan
-from swarm.checkpoint import tensors
+from swarm.checkpoint import trees
 from swarm.checkpoint.borrowed import Borrowed
 from swarm.checkpoint.journal import Entry
 from swarm.checkpoint.newest import Weights
@@ -159,7 +159,7 @@ class GlobalState:
             data_digest=self.job.data_digest,
             data_marks=self.plan.fingerprint.samples if self.plan.fingerprint else (),
             optimizer=optimizer.kind,
-            state=tensors.split_tree(tree, held),
+            state=trees.split_tree(tree, held),
             sharding=sharding,
         )
         capture = Capture(record, Borrowed(model, constant=self.master.frozen), Borrowed(held), shards)
@@ -173,11 +173,11 @@ class GlobalState:
         self.plan = msgspec.structs.replace(self.plan, frozen=blobs.digest(self.master.frozen))
         master = self.master.views(self.master.weights)
         for index, (name, view) in enumerate(self.master.views(torch.from_numpy(self.replica.values)).items()):
-            view.copy_(tensors.join_tree(tree["replica"][name], checkpoint.state))
+            view.copy_(trees.join_tree(tree["replica"][name], checkpoint.state))
             self._ahead[index] = not view.equal(master[name])
         self.replica.buffers = blobs.host_copy(self.master.buffers())
         self._restore_optimizer(checkpoint)
-        torch.set_rng_state(tensors.join_tree(tree["rng"], checkpoint.state))
+        torch.set_rng_state(trees.join_tree(tree["rng"], checkpoint.state))
         self.committed, self.progress = Positions.of(record.committed), record.progress
         self.stamp = Stamp(record.progress.version, self.replica.digest())
 
@@ -196,7 +196,7 @@ class GlobalState:
         if isinstance(optimizer, ShardedOptimizer):
             optimizer.load(shards)
         else:
-            optimizer.load(tensors.join_tree(shards[0].tree["optimizer"], shards[0].tensors))
+            optimizer.load(trees.join_tree(shards[0].tree["optimizer"], shards[0].tensors))
 
     def _rate(self, step: int) -> float:
         return self._modes.peak_rate * schedule.factor(self.plan.optimization, step)

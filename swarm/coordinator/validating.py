@@ -7,7 +7,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from swarm.checkpoint.run_dir import Lines, RunDir
+from swarm.checkpoint.lines import Lines
+from swarm.checkpoint.run_dir import RunDir
 from swarm.coordinator.state import GlobalState
 from swarm.events import CommitEvent, Event, ValidationEvent
 from swarm.monitor import words
@@ -61,7 +62,13 @@ class Validator:
         if loss is not None:
             self.loss, perplexity = loss, job.perplexity(loss)
             log.info("step %d: %s", progress.step, words.validation(loss, perplexity))
-            event = ValidationEvent(progress.version, progress.step, progress.seconds, loss, perplexity)
+            event = ValidationEvent(
+                version=progress.version,
+                step=progress.step,
+                seconds=progress.seconds,
+                validation_loss=loss,
+                validation_perplexity=perplexity,
+            )
             self._lines.append(event)
             self._emit(event)
         return loss

@@ -20,7 +20,7 @@ from swarm.models import hf
 from swarm.models.gpt import GPT
 from swarm.models.gpt2 import as_gpt2
 from swarm.trained import TextModel, text_model
-from swarm.weights.stored import DTYPES
+from swarm.weights.dtypes import DTYPES
 
 
 def export(run: RunDir, out: Path, merge: bool = False, step: int | None = None, dtype: str | None = None) -> str:

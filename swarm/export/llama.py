@@ -14,6 +14,7 @@ from swarm.checkpoint.published import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FIL
 from swarm.data.hf_tokenizer import HfTokenizer
 from swarm.models import hf, llama_config
 from swarm.trained import TextModel
+from swarm.weights.dtypes import name_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def save_llama(model: TextModel, folder: Path, dtype: torch.dtype | None) -> str
     state |= {name: torch.zeros(size) for name, size in llama_config.spare_biases(config, shape).items()}
     usual, others = (dtype, {}) if dtype else _exact_dtypes(state, origin)
     tensors.write(folder / WEIGHTS_FILE, {n: casts.rounded(n, each, others.get(n, usual)) for n, each in state.items()})
-    config |= dict.fromkeys(config.keys() & {"dtype"} | {"torch_dtype"}, casts.name_of(usual))
+    config |= dict.fromkeys(config.keys() & {"dtype"} | {"torch_dtype"}, name_of(usual))
     for file, settings in zip((CONFIG_FILE, GENERATION_FILE), _with_token_ids(config, model), strict=True):
         (folder / file).write_text(json.dumps(settings, indent=2, sort_keys=True) + "\n")
     return str(config["model_type"]).capitalize()

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from swarm.models.choosing import choose
+
 _INIT_STD = 0.02
 
 
@@ -60,9 +62,5 @@ class GPT(nn.Module):
     def generate(self, prompt: list[int], count: int, temperature: float) -> Iterator[int]:
         tokens = list(prompt)
         for _ in range(count):
-            logits = self(torch.tensor([tokens[-self.context :]]))[0, -1].double()
-            if temperature:
-                tokens.append(int(torch.multinomial((logits / temperature).softmax(-1), 1)))
-            else:
-                tokens.append(int(logits.argmax()))
+            tokens.append(choose(self(torch.tensor([tokens[-self.context :]]))[0, -1], temperature))
             yield tokens[-1]

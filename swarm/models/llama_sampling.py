@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from swarm.models.choosing import choose
 from swarm.models.llama import Block, Llama, Rotation, attend, rotated, rotation_of
 
 Past = tuple[Tensor, Tensor]  # a block's keys and values, (1, kv_heads, time, head_size)
@@ -24,9 +25,7 @@ def generate(model: Llama, prompt: list[int], count: int, temperature: float, kn
         for index, block in enumerate(model.model.layers):
             assert isinstance(block, Block)
             stream, pasts[index] = _advance(block, stream, rotation, pasts.get(index))
-        logits = model.lm_head(model.model.norm(stream[0, -1]))[:known].double()
-        chosen = torch.multinomial((logits / temperature).softmax(-1), 1) if temperature else logits.argmax()
-        tokens.append(int(chosen))
+        tokens.append(choose(model.lm_head(model.model.norm(stream[0, -1]))[:known], temperature))
         yield tokens[-1]
 
 

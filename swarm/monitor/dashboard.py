@@ -25,12 +25,12 @@ from swarm.monitor.series import Series
 
 log = logging.getLogger(__name__)
 
-_FILES = {
+_FILES = {  # routes that begin with an underscore are the page's own, and may change
     "/": ("index.html", "text/html"),
-    "/page.js": ("page.js", "text/javascript"),
-    "/page.css": ("page.css", "text/css"),
-    "/uplot.js": ("uplot/uPlot.iife.min.js", "text/javascript"),
-    "/uplot.css": ("uplot/uPlot.min.css", "text/css"),
+    "/_page.js": ("page.js", "text/javascript"),
+    "/_page.css": ("page.css", "text/css"),
+    "/_uplot.js": ("uplot/uPlot.iife.min.js", "text/javascript"),
+    "/_uplot.css": ("uplot/uPlot.min.css", "text/css"),
 }
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
@@ -78,7 +78,7 @@ class Dashboard(ThreadingTCPServer):
         assert self._status is not None
         if path == "/metrics":
             return prometheus.exposition(self._status()), prometheus.CONTENT_TYPE
-        if path == "/run.json":
+        if path == "/_run.json":
             with self._reading:
                 series = self._series.read()
             found = {"name": self._run.path.absolute().name, "status": self._status(), **series}

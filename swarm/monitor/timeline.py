@@ -6,7 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from swarm.checkpoint.run_dir import Lines, RunDir
+from swarm.checkpoint.lines import Lines
+from swarm.checkpoint.run_dir import RunDir
 from swarm.events import CheckpointEvent, CommitEvent, Event, JoinEvent, LeaveEvent
 
 
@@ -34,9 +35,9 @@ def timeline(run: RunDir, progress: CommitEvent) -> Callable[[Event], None]:
         match event:
             case CommitEvent():
                 progress = event
-            case JoinEvent(name, hardware):
+            case JoinEvent(name=name, hardware=hardware):
                 note("join", progress, name, hardware.description)
-            case LeaveEvent(name, reason):
+            case LeaveEvent(name=name, reason=reason):
                 note("leave", progress, name, reason)
             case CheckpointEvent():
                 note("checkpoint", event)

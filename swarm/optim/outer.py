@@ -5,17 +5,19 @@ right. So the rate of a tensor is the mean square of its contributions over the 
 toward the number of workers. It also steadies the run, because after an overshoot all workers pull back the same way.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from swarm import codec
 from swarm.codec import CodecSpec
 from swarm.codec.layout import Flags, Floats
 from swarm.config import DEFAULT_OUTER_MOMENTUM
+from swarm.optim.turn import Taker, Turn
 from swarm.weights.flat import FlatModel
 
 _MOST_FADE = 0.2
@@ -59,12 +61,31 @@ def derived_rate(spread: float, present: float, part: float, density: float) -> 
 class OuterRule:
     """All of the step that needs no state."""
 
-    kind = "outer Nesterov"
-
     def __init__(self, model: FlatModel, rate: float | None, momentum: float, density: float = 1.0) -> None:
         self._model, self._rate, self._momentum, self._density = model, rate, momentum, density
 
-    def prepare(
+    def step(
+        self,
+        momentum: Taker,
+        movement: Movement,
+        part: float,
+        present: float,
+        replica: Floats,
+        fading: float = 0.0,
+        lag: float = 0.0,
+    ) -> None:
+        """Leaves the used tensors of the movement zero."""
+        names, merged = list(self._model.trained), self._model.views(torch.from_numpy(movement.values))
+        steps = ((names[index], each) for index, each in self._prepare(movement, part, present, replica, fading, lag))
+        if isinstance(momentum, OuterMomentum):  # a tensor at a time, so that its later passes find it in the cache
+            for name, each in steps:
+                momentum.take({name: merged[name]}, Turn(factors={name: each}))
+        else:  # in one exchange with the other ranks
+            factors = dict(steps)
+            momentum.take({name: merged[name] for name in factors}, Turn(factors=factors))
+            movement.values.fill(0)
+
+    def _prepare(
         self, movement: Movement, part: float, present: float, replica: Floats, fading: float, lag: float
     ) -> Iterator[tuple[int, dict[str, float]]]:
         """For each used tensor, the factors of `part` of a full round's step, in the momentum too.
@@ -90,26 +111,25 @@ class OuterRule:
         return derived_rate(spread, present, part, density)
 
 
-class OuterOptimizer(OuterRule):
-    def __init__(self, model: FlatModel, rate: float | None, momentum: float, density: float = 1.0) -> None:
-        super().__init__(model, rate, momentum, density)
-        self._velocity = torch.from_numpy(np.zeros(model.layout.size, np.float32))
+class OuterMomentum:
+    """The part of an outer step that has state. Of the whole master, or of one rank's parts."""
 
-    def step(
-        self, movement: Movement, part: float, present: float, replica: Floats, fading: float = 0.0, lag: float = 0.0
-    ) -> None:
-        """Leaves the used tensors of the movement zero.
+    kind = "outer Nesterov"
 
-        All passes over one tensor come together, so that the later ones find it in the cache.
-        """
-        master, velocity, merged = self._model.weights.numpy(), self._velocity.numpy(), movement.values
-        for index, factors in self.prepare(movement, part, present, replica, fading, lag):
-            span = self._model.layout.span(index)
-            codec.outer_step(master[span], velocity[span], merged[span], **factors, threads=torch.get_num_threads())
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        self._weights = weights
+        # numpy's zeros take no memory until they are written, so none if `load` replaces them.
+        self._momentum = {name: torch.from_numpy(np.zeros(each.shape, np.float32)) for name, each in weights.items()}
+
+    def take(self, gradients: Mapping[str, Tensor], turn: Turn) -> None:
+        for name, merged in gradients.items():
+            master, momentum = (each[name].view(-1).numpy() for each in (self._weights, self._momentum))
+            codec.outer_step(
+                master, momentum, merged.view(-1).numpy(), **turn.factors[name], threads=torch.get_num_threads()
+            )
 
     def state(self) -> dict[str, Any]:
-        return {"tensors": {name: {"momentum": view} for name, view in self._model.views(self._velocity).items()}}
+        return {"tensors": {name: {"momentum": each} for name, each in self._momentum.items()}}
 
     def load(self, state: dict[str, Any]) -> None:
-        for name, view in self._model.views(self._velocity).items():
-            view.copy_(state["tensors"][name]["momentum"])
+        self._momentum = {name: state["tensors"][name]["momentum"] for name in self._weights}

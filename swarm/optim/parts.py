@@ -1,17 +1,12 @@
 """The optimizers that step one rank's parts of the master, each part by itself."""
 
 from collections.abc import Mapping
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn, optim
 
-from swarm import codec
 from swarm.bus.plan import Optimization
 from swarm.optim.inner import Builder, NamedOptimizer, build
-from swarm.optim.outer import OuterRule
-from swarm.optim.turn import Turn
 from swarm.sharding.part import Part
 from swarm.sharding.placement import Shapes
 
@@ -53,27 +48,3 @@ def for_parts(
 
 def _cut(value: object, part: Part) -> object:
     return part.take(value).clone() if part.intervals and isinstance(value, Tensor) and value.dim() else value
-
-
-class OuterMomentum:
-    """The part of an outer step that has state. Its factors come from rank 0's `OuterRule`."""
-
-    kind = OuterRule.kind
-
-    def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights = weights
-        # numpy's zeros take no memory until they are written, so none if `load` replaces them.
-        self._momentum = {name: torch.from_numpy(np.zeros(each.shape, np.float32)) for name, each in weights.items()}
-
-    def take(self, gradients: Mapping[str, Tensor], turn: Turn) -> None:
-        for name, merged in gradients.items():
-            master, momentum = (each[name].view(-1).numpy() for each in (self._weights, self._momentum))
-            codec.outer_step(
-                master, momentum, merged.view(-1).numpy(), **turn.factors[name], threads=torch.get_num_threads()
-            )
-
-    def state(self) -> dict[str, Any]:
-        return {"tensors": {name: {"momentum": each} for name, each in self._momentum.items()}}
-
-    def load(self, state: dict[str, Any]) -> None:
-        self._momentum = {name: state["tensors"][name]["momentum"] for name in self._weights}

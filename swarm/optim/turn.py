@@ -16,12 +16,14 @@ class Turn(Struct, frozen=True):
     factors: dict[str, dict[str, float]] = {}  # of an outer step, by tensor
 
 
-class Stepper(Protocol):
-    @property
-    def kind(self) -> str: ...
-
+class Taker(Protocol):
     def take(self, gradients: Mapping[str, Tensor], turn: Turn) -> None:
         """`gradients` has the tensors that were used, and may be overwritten."""
+
+
+class Stepper(Taker, Protocol):
+    @property
+    def kind(self) -> str: ...
 
     def state(self) -> dict[str, Any]: ...
 

@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import xxhash
 
 from swarm.bus.plan import HfModel, LlamaShape, Lora, TextRecipe
 from swarm.config import Config, absolute_name, hf_source, sizes, tokenizer_name
 from swarm.data import prepared
-from swarm.data.corpus import Conversations, Windows, built_in_text
+from swarm.data.corpus import built_in_text
 from swarm.data.hf_tokenizer import HfTokenizer
 from swarm.data.prepared import Corpus
 from swarm.data.sources import find_files
@@ -17,15 +16,11 @@ from swarm.data.tokenizers import ByteTokenizer, CharTokenizer, Piece, Tokenizer
 from swarm.errors import UsageError
 from swarm.models import hf, llama_config
 from swarm.tasks import shaping
+from swarm.tasks.splitting import Samples, split
 from swarm.tasks.starting import PRETRAINED_CONTEXT
 
 _BUILT_IN_CONTEXT = 64
-_VALIDATION_FRACTION = 0.1
-# The coordinator validates on its CPU, so the larger the model, the less is held out.
-_VALIDATION_TOKENS = (2**15, 1_000_000)
-_VALIDATION_WORK = 5 * 10**12  # tokens times parameters
 
-Samples = Windows | Conversations
 AnyTokenizer = CharTokenizer | ByteTokenizer | HfTokenizer
 
 
@@ -92,12 +87,7 @@ def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None) -> 
         z_loss=config.z_loss,
         origin=parent.origin if parent else None,
     )
-    data, validation = (
-        _whole(corpus, read(held_out_files), context) if held_out_files else _split(corpus, recipe, config)
-    )
-    for part, samples in (("training", data), ("validation", validation)):
-        if samples is not None and not len(samples):
-            raise UsageError(_too_little(part, samples, context))
+    data, validation = split(corpus, read(held_out_files) if held_out_files else None, recipe, config)
     return Prepared(recipe, tokenizer, data, validation, corpus.digest, source)
 
 
@@ -133,46 +123,3 @@ def _alphabet(files: list[Path], held_out_files: list[Path], column: str | None)
 def _built_in(tokenizer: Tokenizer) -> Corpus:
     (tokens,) = tokenizer.encode_pieces([Piece("", built_in_text())])
     return Corpus(tokens, xxhash.xxh3_64_hexdigest(tokens.data), int(tokens.max()))
-
-
-def _whole(corpus: Corpus, held_out: Corpus, context: int) -> tuple[Samples, Samples]:
-    if (corpus.ends is None) != (held_out.ends is None):
-        raise UsageError("of --data and --validation-data, only one holds conversations: a run takes one kind")
-    return _samples(corpus, context), _samples(held_out, context)
-
-
-def _split(corpus: Corpus, recipe: TextRecipe, config: Config) -> tuple[Samples, Samples | None]:
-    count, fraction = len(corpus.tokens), config.validation_fraction
-    cut = int((1 - (_VALIDATION_FRACTION if fraction is None else fraction)) * count)
-    if fraction is None:
-        cut = max(cut, count - _most_held_out(recipe))
-    data, held_out = _samples(corpus, recipe.context, stop=cut), _samples(corpus, recipe.context, start=cut)
-    if fraction == 0 or (fraction is None and not (len(data) and len(held_out))):  # nobody asked, and none is to spare
-        return _samples(corpus, recipe.context), None
-    return data, held_out
-
-
-def _most_held_out(recipe: TextRecipe) -> int:
-    least, most = _VALIDATION_TOKENS
-    parameters = recipe.width * (12 * recipe.layers * recipe.width + recipe.vocabulary)
-    return max(
-        least, 2 * recipe.context, 0 if recipe.hf or recipe.origin else min(most, _VALIDATION_WORK // parameters)
-    )
-
-
-def _samples(corpus: Corpus, context: int, start: int = 0, stop: int | None = None) -> Samples:
-    """Between two tokens. A conversation goes where its last token does."""
-    if corpus.ends is None or corpus.learnt is None:
-        return Windows(corpus.tokens[start:stop], context)
-    bounds = np.array([start, len(corpus.tokens) if stop is None else stop], np.uint64)
-    first, last = np.searchsorted(corpus.ends, bounds, "right")
-    return Conversations(corpus.tokens, corpus.learnt, corpus.ends[first:last], int(first and corpus.ends[first - 1]))
-
-
-def _too_little(part: str, samples: Samples, context: int) -> str:
-    if isinstance(samples, Conversations):
-        return f"no conversation is left for {part}: give more of them, or another --validation-fraction"
-    return (
-        f"the {part} text has {len(samples.tokens)} tokens and one sample takes {context + 1}: "
-        "give more text or a smaller --context"
-    )

@@ -15,6 +15,7 @@ from swarm.config import Config, absolute_name, hf_source, weights_name
 from swarm.errors import UsageError
 from swarm.models import llama_config
 from swarm.tasks import shaping
+from swarm.weights.dtypes import name_of
 from swarm.weights.flat import FlatModel
 
 PRETRAINED_CONTEXT = 512
@@ -44,7 +45,7 @@ def load(model: FlatModel, weights: Weights, allow_lossy_cast: bool) -> None:
         tensor, dtype = weights.tensors[name], state[model.aliases[name]].dtype
         if not casts.is_exact(tensor, dtype):
             raise UsageError(
-                f"{name} of {weights.source} has {casts.name_of(tensor.dtype)} values that {casts.name_of(dtype)} "
+                f"{name} of {weights.source} has {name_of(tensor.dtype)} values that {name_of(dtype)} "
                 "cannot hold: give --allow-lossy-cast to round them"
             )
     model.load(weights.tensors, weights.source)
@@ -93,7 +94,7 @@ def _imported(published: Published, recipe: TextRecipe) -> Weights:
     assert recipe.llama and recipe.origin
     tensors = published.tensors()
     tensors = tensors.without({name for name in tensors if name.endswith("rotary_emb.inv_freq")})  # of older releases
-    dtypes = {name: casts.name_of(tensor.dtype) for name, tensor in tensors.items()}
+    dtypes = {name: name_of(tensor.dtype) for name, tensor in tensors.items()}
     for name in (name for name, dtype in dtypes.items() if dtype not in _PLAIN_DTYPES):
         raise UsageError(f"{published.source} is quantised ({name} is {dtypes[name]}): name the model it was made from")
     _check_size(tensors, recipe.llama, published.source)

@@ -11,6 +11,7 @@ from swarm.bus.plan import TensorSpec
 from swarm.codec.layout import Floats, Layout
 from swarm.errors import UsageError
 from swarm.task import Task
+from swarm.weights.dtypes import name_of
 
 CPU = torch.device("cpu")
 _ALIGNMENT = 64  # bytes, as torch's own
@@ -166,4 +167,4 @@ def _plain_name(name: str) -> str:
 
 
 def _form(tensor: Tensor, dtype: torch.dtype | None = None) -> tuple[tuple[int, ...], str]:
-    return tuple(tensor.shape), str(dtype or tensor.dtype).removeprefix("torch.")
+    return tuple(tensor.shape), name_of(dtype or tensor.dtype)

@@ -37,9 +37,6 @@ class Replica:
     def digest(self) -> bytes:
         return blobs.digest(self.buffers, self.values.data)
 
-    def snapshot(self) -> bytes:
-        return b"".join((self.values.data, blobs.dump(self.buffers)))
-
     def load(self, snapshot: Payload) -> None:
         snapshot, size = memoryview(snapshot), self.values.nbytes
         if len(snapshot) < size:

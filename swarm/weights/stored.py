@@ -5,9 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from swarm.weights.dtypes import DTYPES
 from swarm.weights.rounding import Rounder
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Floats at a time. A CPU wants them in its cache, and a GPU wants few launches.
 _CPU_PIECE, _DEVICE_PIECE = 2**17, 2**24

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from swarm.weights.stored import DTYPES
+from swarm.weights.dtypes import DTYPES
 
 log = logging.getLogger(__name__)
 

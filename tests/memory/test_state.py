@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import swarm
-from swarm.checkpoint import tensors
+from swarm.checkpoint import tensors, trees
 from swarm.optim import schedule
 from swarm.optim.inner import InnerOptimizer
 from swarm.optim.lean import LeanOptimizer
@@ -132,9 +132,9 @@ def test_each_moment_has_its_own_dtype_and_place(where):
 def test_a_saved_state_goes_on_to_the_bit(where, tmp_path):
     first, second, held = Stepping(where, BF16), Stepping(where, BF16), {}
     first.take(range(5))
-    tree = tensors.split_tree(first.optimizer.state(), held)
+    tree = trees.split_tree(first.optimizer.state(), held)
     tensors.write(tmp_path / "state", held)
-    second.optimizer.load(tensors.join_tree(tree, tensors.read(tmp_path / "state")))
+    second.optimizer.load(trees.join_tree(tree, tensors.read(tmp_path / "state")))
     second.model.weights.copy_(first.model.weights)
     assert first.take(range(5, 10)).equal(second.take(range(5, 10)))
 

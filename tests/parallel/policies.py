@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 
 import swarm
 from swarm.models.gpt import GPT
-from swarm.tasks.policies import old_and_reference
+from swarm.tasks.grpo.policies import old_and_reference
 
 
 def policy():

@@ -41,9 +41,9 @@ def test_callbacks_get_typed_events_and_a_failing_or_slow_one_holds_nothing_up(f
     summary = coordinator.stop()
     (joined,), (left,), (saved,) = (fleet.events[name] for name in ("join", "leave", "checkpoint"))
     assert isinstance(joined, swarm.JoinEvent) and (joined.name, joined.hardware.device) == ("pc", "cpu")
-    assert left == swarm.LeaveEvent("pc", "it was asked to stop", worker_count=0)
+    assert left == swarm.LeaveEvent(name="pc", reason="it was asked to stop", worker_count=0)
     assert saved == swarm.CheckpointEvent(
-        str(fleet.run_dir / f"checkpoints/step_{summary.step}"), summary.step, summary.version
+        path=str(fleet.run_dir / f"checkpoints/step_{summary.step}"), step=summary.step, version=summary.version
     )
     assert [event.version for event in fleet.events["commit"]] == list(range(1, summary.version + 1))
     assert "a join callback failed" in caplog.text

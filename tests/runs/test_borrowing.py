@@ -12,6 +12,7 @@ from swarm.bus.messages import Contribution
 from swarm.checkpoint import borrowed, snapshot, store, tensors
 from swarm.checkpoint.borrowed import PIECE, Borrowed
 from swarm.checkpoint.snapshot import Download, Snapshot
+from swarm.weights import blobs
 from swarm.weights.replica import Replica
 from tests import tasks
 from tests.harness import FOREVER, PATIENCE_S, until
@@ -104,7 +105,7 @@ def test_a_snapshot_keeps_its_bytes_when_the_replica_moves_on(tmp_path, monkeypa
 
     monkeypatch.setattr(snapshot.tempfile, "TemporaryFile", temporary_file)
     replica = Replica(torch.randn(PIECE // 2 + 5), {"count": torch.arange(9)})
-    expected, kept = replica.snapshot(), Snapshot(replica, tmp_path)
+    expected, kept = replica.values.tobytes() + blobs.dump(replica.buffers), Snapshot(replica, tmp_path)
     assert kept.read(0, 100) == expected[:100]
     kept.borrowed.reclaim()
     replica.values += 1

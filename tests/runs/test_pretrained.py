@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import swarm
-from swarm import trained
+from swarm import sampling, trained
 from swarm.checkpoint.run_dir import RunDir
 from swarm.data.corpus import built_in_text
 from swarm.export import export
@@ -104,7 +104,7 @@ def test_a_chat_model_from_the_command_line_needs_its_source_only_once(shell, tm
     shell.swarm("train", "--workers=1", *flags(**settings)).ends()
     shutil.rmtree(tmp_path / "base")
     assert "resuming at step 60" in shell.swarm("train", "--workers=1", "--steps=80", "--run-dir", shell.run_dir).ends()
-    assert trained.sample(RunDir(shell.run_dir), "7?", 20, 0, None) == "the object"
+    assert sampling.sample(RunDir(shell.run_dir), "7?", 20, 0, None) == "the object"
     assert "wrote the whole model" in shell.swarm("export", shell.run_dir, "my model", "--step=60").ends()
     assert_same_logits(shell.run_dir, tmp_path / "my model", step=60)
 
@@ -122,7 +122,7 @@ def test_the_gpt_exports_as_gpt2_with_its_tokenizer(fleet, tmp_path, words, toke
     tokens = exported.encode(text)
     assert tokens == Job.build(None, fleet.config).task.data.tokens[: len(tokens)].tolist()
     assert exported.decode(tokens) == text
-    assert trained.sample(RunDir(fleet.run_dir), "naïve", 5, 1.0, seed=1).startswith("naïve")
+    assert sampling.sample(RunDir(fleet.run_dir), "naïve", 5, 1.0, seed=1).startswith("naïve")
 
 
 def test_an_export_overwrites_nothing_and_names_the_steps_that_there_are(fleet, tmp_path):

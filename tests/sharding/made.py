@@ -10,10 +10,11 @@ from torch.nn import functional
 from torch.utils.data import TensorDataset, default_collate
 
 import swarm
-from swarm.checkpoint import tensors
+from swarm.checkpoint import trees
 from swarm.optim import schedule
 from swarm.optim.lbfgs import Lbfgs
-from swarm.optim.parts import OuterMomentum, for_parts
+from swarm.optim.outer import OuterMomentum
+from swarm.optim.parts import for_parts
 from swarm.optim.turn import Turn
 from swarm.sharding.placement import Piece, Placement
 from swarm.sharding.states import State
@@ -115,7 +116,7 @@ def stepped(kind, shapes, steps=3):
         gradients = {name: each * torch.rand(each.shape, generator=random) for name, each in master.items()}
         optimizer.take(gradients, Turn(step, loss=1 / (step + 1), factors=factors))
     held = {}
-    return State(tensors.split_tree({"master": master, "optimizer": optimizer.state()}, held), held)
+    return State(trees.split_tree({"master": master, "optimizer": optimizer.state()}, held), held)
 
 
 def models():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import swarm
-from swarm.checkpoint import store, tensors
+from swarm.checkpoint import store, trees
 from swarm.checkpoint.run_dir import RunDir
 from swarm.estimate import estimate
 from swarm.optim import schedule
@@ -75,7 +75,7 @@ def test_long_tensors_and_a_history_that_is_shortened_at_a_resume():
     for step in range(8):
         if step == 5:
             held, optimizer, before = {}, Lbfgs({"x": ours}, SETTINGS, 2), optimizer.state()
-            optimizer.load(tensors.join_tree(tensors.split_tree(before, held), held))
+            optimizer.load(trees.join_tree(trees.split_tree(before, held), held))
             twin.param_groups[0]["history_size"] = 2
             for key in ("old_dirs", "old_stps", "ro"):
                 del twin.state[theirs][key][:-2]

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from safetensors.torch import load_file
 
 import swarm
-from swarm import cli, trained
+from swarm import cli, sampling, trained
 from swarm.checkpoint import files, store, tensors
 from swarm.checkpoint.newest import read_weights
 from swarm.checkpoint.run_dir import RunDir
@@ -61,7 +61,7 @@ def test_every_use_of_a_checkpoint_takes_a_sharded_one(fleet, tmp_path, monkeypa
 
     def uses(name):
         export(run, tmp_path / name, False, None, None)
-        return trained.evaluate(run, None), trained.evaluate(run, None, step), trained.sample(run, "a", 9, 0, 0)
+        return trained.evaluate(run, None), trained.evaluate(run, None, step), sampling.sample(run, "a", 9, 0, 0)
 
     before, weights = uses("before"), {name: each.clone() for name, each in read_weights(run.path).tensors.items()}
     assert command(monkeypatch, "reshard", run.path, "--shards", 3) == 0

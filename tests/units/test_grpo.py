@@ -19,8 +19,9 @@ from torch import nn
 import swarm
 from swarm.models.gpt import GPT
 from swarm.options import Options
-from swarm.tasks import fingerprint, policies, rollouts
-from swarm.tasks.grpo import advantages, clipped_loss, divergence
+from swarm.tasks import fingerprint
+from swarm.tasks.grpo import policies, rollouts
+from swarm.tasks.grpo.task import advantages, clipped_loss, divergence
 from swarm.weights.flat import FlatModel
 from swarm.worker.blocks import Blocks
 from tests import hf

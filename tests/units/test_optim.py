@@ -1,16 +1,18 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 import swarm
 from swarm.bus.messages import Commit, Contribution, Lease
-from swarm.checkpoint import tensors
+from swarm.checkpoint import trees
 from swarm.coordinator.core.positions import Positions
 from swarm.coordinator.core.signals import CloseRound
 from swarm.coordinator.state import GlobalState
 from swarm.optim import schedule
 from swarm.optim.inner import InnerOptimizer
-from swarm.optim.outer import Movement, OuterOptimizer, derived_rate
+from swarm.optim.outer import Movement, OuterMomentum, OuterRule, derived_rate
 from swarm.optim.update import Update
 from swarm.options import Options
 from swarm.tasks.job import Job
@@ -79,10 +81,10 @@ def test_more_momentum_does_not_change_how_far_a_derived_rate_goes_in_the_long_r
     speeds = []
     for momentum in (0.4, 0.9):
         model = FlatModel(tasks.regression(), seed=0)
-        outer = OuterOptimizer(model, None, momentum)
+        outer = outer_step(model, None, momentum)
         for _ in range(80):
             model.weights.zero_()
-            outer.step(moving(np.ones(model.layout.size, np.float32)), 1, 1, None, lag=lag)
+            outer(moving(np.ones(model.layout.size, np.float32)), 1, 1, None, lag=lag)
         speeds.append(model.weights[0].item())
     assert speeds[1] == pytest.approx(speeds[0], rel=0.01)
 
@@ -115,7 +117,7 @@ def test_what_a_worker_has_not_sent_fades_and_what_it_has_sent_is_taken_out_whol
 def test_what_the_coordinator_has_not_sent_fades_by_the_part_of_a_round():
     model = FlatModel(tasks.regression(), seed=0)
     start, nothing = model.weights.clone(), np.zeros(model.layout.size, np.float32)
-    OuterOptimizer(model, None, 0.4).step(moving(nothing), 0.5, 1, replica=nothing, fading=0.2)
+    outer_step(model, None, 0.4)(moving(nothing), 0.5, 1, replica=nothing, fading=0.2)
     torch.testing.assert_close(model.weights, 0.9 * start)
 
 
@@ -123,8 +125,12 @@ def test_what_the_coordinator_has_not_sent_fades_by_the_part_of_a_round():
 def test_momentum_gives_way_to_lag_unless_the_rate_is_fixed(rate, lag, moved):
     model = FlatModel(tasks.regression(), seed=0)
     model.weights.zero_()
-    OuterOptimizer(model, rate, 0.4).step(moving(np.ones(model.layout.size, np.float32)), 1, 1, None, lag=lag)
+    outer_step(model, rate, 0.4)(moving(np.ones(model.layout.size, np.float32)), 1, 1, None, lag=lag)
     assert model.weights.numpy() == pytest.approx(moved)
+
+
+def outer_step(model, rate, momentum):
+    return partial(OuterRule(model, rate, momentum).step, OuterMomentum(model.views(model.weights)))
 
 
 def moving(values):
@@ -133,12 +139,12 @@ def moving(values):
 
 def test_a_full_outer_step_is_torchs_nesterov():
     model = FlatModel(tasks.regression(), seed=0)
-    outer, twin = OuterOptimizer(model, rate=0.7, momentum=0.9), model.weights.clone().requires_grad_()
+    outer, twin = outer_step(model, rate=0.7, momentum=0.9), model.weights.clone().requires_grad_()
     sgd = torch.optim.SGD([twin], lr=0.7, momentum=0.9, nesterov=True)
     for merged in torch.randn(5, len(twin), generator=torch.Generator().manual_seed(0)):
         twin.grad = -merged
         sgd.step()
-        outer.step(moving(merged.numpy()), part=1, present=4, replica=None)
+        outer(moving(merged.numpy()), part=1, present=4, replica=None)
     torch.testing.assert_close(model.weights, twin.detach())
 
 
@@ -146,9 +152,9 @@ def test_partial_rounds_add_up_to_full_ones_momentum_included():
     moved = []
     for parts in (1, 8):
         model = FlatModel(tasks.regression(), seed=0)
-        outer, start = OuterOptimizer(model, rate=1, momentum=0.6), model.weights[0].item()
+        outer, start = outer_step(model, rate=1, momentum=0.6), model.weights[0].item()
         for _ in range(30 * parts):
-            outer.step(moving(np.ones(model.layout.size, np.float32)), part=1 / parts, present=1, replica=None)
+            outer(moving(np.ones(model.layout.size, np.float32)), part=1 / parts, present=1, replica=None)
         moved.append(model.weights[0].item() - start)
     assert moved[1] == pytest.approx(moved[0], rel=0.03)
 
@@ -160,7 +166,7 @@ def test_any_optimizers_state_survives_a_checkpoint(kind):
     ours, theirs = InnerOptimizer(task, first, settings), InnerOptimizer(task, second, settings)
     gradients, held = torch.randn(2, first.layout.size), {}
     ours.step(Update(Stored.of(gradients[0]), 1.0, torch.tensor(1.0), ALL), step=0)
-    theirs.load(tensors.join_tree(tensors.split_tree(ours.state(), held), held))
+    theirs.load(trees.join_tree(trees.split_tree(ours.state(), held), held))
     second.weights.copy_(first.weights)
     for optimizer in (ours, theirs):
         optimizer.step(Update(Stored.of(gradients[1].clone()), 1.0, torch.tensor(1.0), ALL), step=1)

@@ -14,7 +14,8 @@ from rich.console import Console
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import swarm
-from swarm.checkpoint.run_dir import Lines, RunDir
+from swarm.checkpoint.lines import Lines
+from swarm.checkpoint.run_dir import RunDir
 from swarm.cli.parser import build_parser
 from swarm.config import DASHBOARD
 from swarm.events import before_any_commit
@@ -62,7 +63,7 @@ def test_metrics_and_the_pages_data_are_the_runs(fleet):
         1,
     )
     assert found["swarm_worker_samples_total", "one"] == status.samples
-    text = get(address, "/run.json")[1]
+    text = get(address, "/_run.json")[1]
     data, last = json.loads(text), metrics(fleet.run_dir)[-1]
     assert (data["steps"][-1], data["dense_bytes"][-1]) == (status.step, last["dense_bytes"])
     assert status.bytes_saved == pytest.approx(last["dense_bytes"] / data["bytes"][-1])
@@ -71,11 +72,11 @@ def test_metrics_and_the_pages_data_are_the_runs(fleet):
 
 def test_the_page_gives_nothing_but_its_own_files_to_its_own_name(fleet):
     address = served(fleet)
-    paths = ("/", "/page.js?x=1", "/join.txt", "/../keys.json", "/page/index.html")
+    paths = ("/", "/_page.js?x=1", "/join.txt", "/../keys.json", "/page/index.html")
     assert [get(address, path)[0] for path in paths] == [200, 200, 404, 404, 404]
-    assert get(address, "/run.json", "POST")[0] == 501
+    assert get(address, "/_run.json", "POST")[0] == 501
     names = ("localhost:9", "[::1]", "elsewhere.example:8600", "127.0.0.1.example")
-    assert [get(address, "/run.json", Host=name)[0] for name in names] == [200, 200, 403, 403]
+    assert [get(address, "/_run.json", Host=name)[0] for name in names] == [200, 200, 403, 403]
 
 
 def test_silent_visitors_and_stuck_or_failing_listeners_hold_up_no_round(fleet):

@@ -213,7 +213,8 @@ class Core:
         self.history.downloaders.discard(member.name)
         if member.state == "pending":
             member.state = "paused" if self.paused else "active"
-            self._out.append(JoinEvent(member.name, member.hardware, len(self.roster.caught_up())))
+            count = len(self.roster.caught_up())
+            self._out.append(JoinEvent(name=member.name, hardware=member.hardware, worker_count=count))
 
     def _on_commit(self, commit: m.Commit, payload: m.Payload, now: float) -> None:
         self.history.append(commit, payload, now)
@@ -265,4 +266,4 @@ class Core:
         if forgotten := self.roster.forget_one():
             self._lending.keep_only(forgotten, ())
         if had_joined:
-            self._out.append(LeaveEvent(member.name, reason, len(self.roster.caught_up())))
+            self._out.append(LeaveEvent(name=member.name, reason=reason, worker_count=len(self.roster.caught_up())))

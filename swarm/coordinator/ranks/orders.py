@@ -9,11 +9,11 @@ from msgspec import Struct
 from torch import Tensor
 
 from swarm.bus.plan import Optimization
-from swarm.checkpoint.casts import name_of
 from swarm.events import Summary
 from swarm.optim.turn import Turn
 from swarm.sharding.part import Shape
 from swarm.sharding.placement import Piece
+from swarm.weights.dtypes import name_of
 
 
 class Contents(Struct, frozen=True):

@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from swarm.checkpoint import tensors
+from swarm.checkpoint import trees
 from swarm.coordinator.ranks.orders import Begin
 from swarm.optim.inner import Builder
 from swarm.optim.lbfgs import Lbfgs
-from swarm.optim.parts import OuterMomentum, for_parts
+from swarm.optim.outer import OuterMomentum
+from swarm.optim.parts import for_parts
 from swarm.optim.turn import Stepper
 from swarm.parallel.group import Group
 from swarm.sharding.part import Part
@@ -37,7 +38,7 @@ class Shard:
 
     def state(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         held: dict[str, Tensor] = {}
-        return tensors.split_tree({"master": self.master, "optimizer": self.optimizer.state()}, held), held
+        return trees.split_tree({"master": self.master, "optimizer": self.optimizer.state()}, held), held
 
     def load(self, tree: dict[str, Any], held: Mapping[str, Tensor], copy: bool) -> None:
-        self.optimizer.load(tensors.join_tree(tree, held, copy=copy))
+        self.optimizer.load(trees.join_tree(tree, held, copy=copy))

@@ -149,7 +149,7 @@ function showState(state, warnings) {
 }
 
 async function poll() {
-  const run = await fetch("run.json").then((answer) => answer.json()).catch(() => null);
+  const run = await fetch("_run.json").then((answer) => answer.json()).catch(() => null);
   setTimeout(poll, POLL_MS);
   if (run === null) {
     showState("unreachable", ["The coordinator does not answer. If the run is over, “swarm dashboard RUN” shows it."]);

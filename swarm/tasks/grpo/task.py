@@ -16,8 +16,8 @@ from torch import Tensor, nn
 
 from swarm.errors import UsageError
 from swarm.task import Dataset, Task
-from swarm.tasks import policies, rollouts
-from swarm.tasks import prompts as prompting
+from swarm.tasks.grpo import policies, rollouts
+from swarm.tasks.grpo import prompts as prompting
 
 _SPREAD_FLOOR = 1e-6  # so that rewards which differ by rounding alone teach nothing
 

@@ -1,0 +1,1 @@
+"""`swarm.grpo`: reinforcement learning from a reward function, as a Task."""
