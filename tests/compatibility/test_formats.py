@@ -1,0 +1,78 @@
+"""What a release has stored opens whole. The keys in these runs were made for them, and guard nothing."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+
+import swarm
+from swarm import sampling
+from swarm.bus.auth import Ticket
+from swarm.checkpoint import files
+from swarm.checkpoint.run_dir import RunDir
+from swarm.cli.settings import gather
+from swarm.monitor.series import Series
+from tests.compatibility.task import model, task
+from tests.harness import PATIENCE_S, metrics
+
+HERE = Path(__file__).parent
+DATA = {"gpt": "text.txt", "llama": "chats.jsonl", "lora": "chats.jsonl"}
+KILLED, STOPPED = list(DATA), ["adamw", "lbfgs"]
+
+
+class Stored:
+    def __init__(self, folder, name, run_dir):
+        self.run_dir = shutil.copytree(folder / name, run_dir)
+        self.expected = json.loads((folder / "expected.json").read_text())[name]
+        self.moved = {"data": [str(folder / DATA[name])]} if name in DATA else {}
+
+    def resume(self, fleet, **flags):
+        """From its saved settings, as a command does."""
+        config = gather(None, {"run_dir": str(self.run_dir), **self.moved, **flags})
+        fleet.coordinator = swarm.Coordinator(None, config)
+        return fleet.coordinator
+
+
+@pytest.fixture(params=range(1, files.FORMAT_VERSION + 1), ids="format_{}".format)
+def stored(request, name, fleet):
+    return Stored(HERE / f"format_{request.param}", name, fleet.run_dir)
+
+
+@pytest.mark.parametrize("name", KILLED + STOPPED)
+def test_it_comes_back_with_every_round_and_the_same_weights(stored, fleet):
+    summary = stored.resume(fleet, steps=stored.expected["step"]).wait(PATIENCE_S)
+    for key in ("step", "version", "samples", "validation_loss"):
+        assert getattr(summary, key) == pytest.approx(stored.expected[key], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", KILLED)
+def test_a_killed_run_trains_on_from_its_journal_with_its_keys(stored, fleet, caplog):
+    before = Ticket.parse((stored.run_dir / "join.txt").read_text())
+    now = Ticket.parse(stored.resume(fleet, steps=40).join_string)
+    assert (now.server_key, now.secret) == (before.server_key, before.secret)
+    assert "rounds from the journal" in caplog.text
+    fleet.add(None)
+    summary = fleet.finish()
+    assert summary.step == 40 and summary.validation_loss < stored.expected["validation_loss"] - 0.1
+    assert [line["version"] for line in metrics(stored.run_dir)] == list(range(1, summary.version + 1))
+
+
+@pytest.mark.parametrize("name", STOPPED)
+def test_a_stopped_run_ends_where_the_unbroken_one_did(stored, fleet):
+    """Which takes the optimizer's state, the schedule and the order of samples."""
+    model().load_state_dict(safetensors.torch.load_file(stored.run_dir / "final/model.safetensors"))
+    stored.resume(fleet)
+    fleet.add(task, micro_batch=24)
+    assert fleet.finish().validation_loss == pytest.approx(stored.expected["unbroken_loss"], rel=2e-3)
+
+
+@pytest.mark.parametrize("name", KILLED + STOPPED)
+def test_its_status_its_page_and_its_samples(stored, name):
+    run = RunDir(stored.run_dir)
+    page = Series(run).read()
+    assert run.last_status().step == page["steps"][-1] == stored.expected["step"]
+    assert [moment.kind for moment in page["events"][:2]] == ["start", "join"]
+    if name in DATA:
+        assert page["validation"] and sampling.sample(run, "the", 8, temperature=1.0, seed=0)
