@@ -10,6 +10,7 @@ from swarm.cli import signals
 from swarm.cli.settings import gather
 from swarm.config import Config
 from swarm.errors import UsageError
+from swarm.importing import load_torch
 from swarm.logs import logging_to
 from swarm.monitor import words
 from swarm.options import Options
@@ -23,6 +24,7 @@ def train(workers: int, config: str | None, dry_run: bool = False, **flags: Any)
     signals.stop_with(lambda: sys.exit(0))  # nothing to save yet
     options = Options(**{each.name: flags.pop(each.name) for each in dataclasses.fields(Options) if each.name in flags})
     settings = gather(config, flags)
+    load_torch()
     if dry_run:
         _estimate(settings, workers, options)
         return
@@ -44,6 +46,7 @@ def train(workers: int, config: str | None, dry_run: bool = False, **flags: Any)
 
 def coordinate(config: str | None, dry_run: bool = False, **flags: Any) -> None:
     signals.stop_with(lambda: sys.exit(0))
+    load_torch()
     if dry_run:
         if os.environ.get("RANK", "0") == "0" or not _is_launched():
             _estimate(gather(config, flags), 0, Options())
@@ -65,6 +68,7 @@ def coordinate(config: str | None, dry_run: bool = False, **flags: Any) -> None:
 
 def work(log_level: str, log_file: str | None, **options: Any) -> None:
     signals.stop_with(lambda: sys.exit(0))
+    load_torch()
     from swarm.worker.api import Worker
 
     with logging_to(log_level, log_file):

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from swarm.bus.plan import Optimization
 from swarm.errors import UsageError
+from swarm.importing import uncollected
 from swarm.optim import schedule
 from swarm.optim.turn import Turn
 from swarm.optim.update import Update
@@ -93,7 +94,8 @@ def clipped(update: Update, model: FlatModel, clip_norm: float) -> dict[str, Ten
 
 
 def build(builder: Builder | None, parameters: list[nn.Parameter], settings: Optimization) -> torch.optim.Optimizer:
-    made = builder(parameters) if builder else built_in(parameters, settings)
+    with uncollected():  # the first optimizer imports torch's compiler
+        made = builder(parameters) if builder else built_in(parameters, settings)
     if not isinstance(made, torch.optim.Optimizer):
         raise UsageError(f"Task.optimizer returned {type(made).__name__}, not a torch.optim.Optimizer")
     if isinstance(made, torch.optim.LBFGS):
