@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -8,11 +9,21 @@ os.environ["OMP_NUM_THREADS"] = "1"  # here, and in every process that a test st
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 os.environ.pop("SWARM_JOIN", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile swarm
 sys.modules.setdefault("kernels", None)  # as swarm does, but tests import transformers first
 os.environ["USE_HUB_KERNELS"] = "NO"  # or a plain from_pretrained asks for that package
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+
+def pytest_collection():
+    gc.disable()  # collecting imports torch and transformers, which are no garbage
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(autouse=True)

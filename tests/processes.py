@@ -12,6 +12,7 @@ from swarm.fields import flag
 from tests.harness import PATIENCE_S, metrics, until
 
 ROOT = Path(__file__).parent.parent
+MEETING = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]  # of torchrun
 TINY_GPT = {"layers": 1, "heads": 2, "width": 32, "context": 16, "batch_size": 8, "lr": 1e-2, "local_steps": 4}
 
 
@@ -69,8 +70,7 @@ class Shell:
         return self.python("-m", "swarm", *arguments, **environment)
 
     def torchrun(self, ranks, module, *arguments, restarts=0, **environment):
-        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        launch = ["-m", "torch.distributed.run", *meeting, f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
+        launch = ["-m", "torch.distributed.run", *MEETING, f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
         return self.python(*launch, "-m", module, *arguments, **environment)
 
     def coordinator(self, **settings):

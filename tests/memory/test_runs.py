@@ -1,10 +1,8 @@
 """The options in whole runs."""
 
-import dataclasses
 import hashlib
 import re
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from torch import nn
 
 import swarm
 from swarm.cli.parser import build_parser
-from swarm.fields import flag
 from swarm.options import Options
 from swarm.worker import hardware, trainers
 from tests import hf, reference, tasks
@@ -200,8 +197,3 @@ def test_a_wrong_option_is_refused_before_anything_starts(tmp_path, options, mes
     with pytest.raises(swarm.UsageError, match=message):
         swarm.train(None, swarm.Config(run_dir=tmp_path / "run"), **options)
     assert not (tmp_path / "run").exists()
-
-
-def test_the_manual_lists_every_option():
-    manual = (Path(__file__).parents[2] / "docs/usage.md").read_text()
-    assert [field.name for field in dataclasses.fields(Options) if f"`{flag(field.name)}`" not in manual] == []

@@ -74,6 +74,7 @@ def yielding_to_the_group(fleet):
     ("mode", "parallel", "launcher"),
     [("exact", "ddp", "torchrun"), ("exact", "fsdp", "list"), ("delta", "ddp", "list"), ("delta", "fsdp", "torchrun")],
 )
+@pytest.mark.long
 def test_a_group_beside_a_plain_worker(fleet, shell, mode, parallel, launcher):
     task, settings = groups.stack(), EXACT | {"steps": 30, "clip_norm": 0.5} if mode == "exact" else {"steps": 160}
     fleet.start(task, min_workers=2, batch_size=24, lr=0.02, **settings)
@@ -184,6 +185,7 @@ def rank_processes(group):
 @pytest.mark.parametrize(
     ("launcher", "parallel", "victim"), [("torchrun", "ddp", 1), ("list", "fsdp", 1), ("list", "ddp", 0)]
 )
+@pytest.mark.long
 def test_a_dead_rank_takes_its_group_out_and_the_run_goes_on(fleet, shell, launcher, parallel, victim):
     fleet.start(groups.stack(), steps=FOREVER)
     group = start_group(shell, launcher, parallel, "tests.parallel.groups:stack")
@@ -203,6 +205,7 @@ def test_a_dead_rank_takes_its_group_out_and_the_run_goes_on(fleet, shell, launc
     fleet.wait_for_step(fleet.coordinator.status().step + 20)
 
 
+@pytest.mark.long
 def test_torchrun_restarts_a_group_and_a_signal_to_the_whole_job_ends_it_in_order(fleet, shell, monkeypatch):
     """The ranks get that signal more than once, since torchrun passes it on."""
     monkeypatch.setenv("SAMPLE_SECONDS", "0.02")  # so that the second comes in the middle of a step
@@ -224,12 +227,14 @@ def test_torchrun_restarts_a_group_and_a_signal_to_the_whole_job_ends_it_in_orde
     assert fleet.events["leave"][1].reason == "it was asked to stop"
 
 
+@pytest.mark.long
 def test_fsdp_says_so_if_a_block_is_bypassed(fleet, shell):
     fleet.start(groups.reaching_in())
     group = start_group(shell, "list", "fsdp", "tests.parallel.groups:reaching_in")
     assert "only while the block itself is called" in group.ends(2)
 
 
+@pytest.mark.long
 def test_another_ranks_bug_is_shown_as_the_cause(fleet, shell):
     fleet.start(groups.buggy(), steps=FOREVER)
     group = start_group(shell, "list", "ddp", "tests.parallel.groups:buggy")
@@ -238,6 +243,7 @@ def test_another_ranks_bug_is_shown_as_the_cause(fleet, shell):
     assert group.output.strip().endswith("ZeroDivisionError: a bug in the loss")
 
 
+@pytest.mark.long
 def test_sigterm_to_every_rank_ends_the_group_in_order(fleet, shell):
     fleet.start(groups.stack(), steps=FOREVER)
     group = start_group(shell, "list", "fsdp", "tests.parallel.groups:stack")

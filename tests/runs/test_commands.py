@@ -92,6 +92,7 @@ def test_a_worker_needs_only_the_join_string_and_the_run_obeys_the_control_comma
     assert "no coordinator is running" in shell.swarm("pause", shell.run_dir).ends(1)
 
 
+@pytest.mark.long
 def test_the_run_ends_with_one_worker_frozen_and_one_downloading(shell):
     task = "tests.tasks:large"
     coordinator = shell.coordinator(task=task, steps=FOREVER, batch_size=2, local_steps=100, lr=1e-6)
@@ -157,6 +158,7 @@ def test_a_second_signal_exits_at_once_in_the_middle_of_a_save_and_nothing_is_lo
     assert fleet.start(tasks.regression(), steps=FOREVER).status().version >= committed >= 2
 
 
+@pytest.mark.long
 def test_workers_that_cannot_run_end_the_command_instead_of_leaving_it_waiting(shell):
     (shell.folder / "mine.py").write_text(
         "from tests.tasks import *\ntask = regression(loss=lambda model, batch: 1.0)\n"

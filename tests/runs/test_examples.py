@@ -16,12 +16,14 @@ from tests.processes import ROOT, TINY_GPT, flags
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.long
 def test_the_classifier(shell):
     task = f"{EXAMPLES / 'classifier.py'}:task"
     shell.swarm("train", *flags(task=task, steps=150, lr=3e-3, run_dir=shell.run_dir)).ends()
     assert json.loads((shell.run_dir / "summary.json").read_text())["validation_loss"] < math.log(4) / 2
 
 
+@pytest.mark.long
 def test_the_lora_job_on_a_tiny_model(shell, tmp_path):
     (tmp_path / "examples").symlink_to(EXAMPLES)
     run_dir = tmp_path / tomllib.loads((EXAMPLES / "lora.toml").read_text())["run-dir"]

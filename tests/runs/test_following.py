@@ -67,6 +67,7 @@ def test_a_follower_that_was_dropped_still_ends_on_the_last_version(fleet, monke
     assert_final(model, fleet.run_dir)
 
 
+@pytest.mark.long
 def test_a_follower_outlives_a_killed_coordinator(shell):
     settings = {"task": "tests.tasks:regression", "steps": FOREVER, "batch_size": 12}
     first, _ = shell.coordinator(**settings), shell.worker("w", task=settings["task"], sample_s=0.001)

@@ -16,6 +16,7 @@ EXAMPLE = f"{ROOT / 'examples' / 'grpo.py'}:task"
 
 
 @pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+@pytest.mark.long
 def test_the_example_learns_on_a_plain_worker_and_one_of_two_ranks(shell, parallel):
     """It takes about 200 steps to get there, and is given ten times as many."""
 
@@ -43,6 +44,7 @@ def test_the_example_learns_on_a_plain_worker_and_one_of_two_ranks(shell, parall
         process.ends()
 
 
+@pytest.mark.long
 def test_every_rank_has_the_old_policy_and_the_reference_whole():
     swarm.parallel.spawn(policies.check_syncs, 2, "gloo")
 

@@ -111,6 +111,7 @@ def test_a_new_llama_exports_as_the_type_that_fits_and_comes_back(fleet, begin, 
     torch.testing.assert_close(tensors_of(tmp_path / "out again"), tensors_of(out), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_a_llama_learns_resumes_and_samples_without_transformers(fleet, shell, tmp_path):
     (text := tmp_path / "text.txt").write_text("the quick brown fox\n" * 200)
     (tmp_path / "transformers.py").write_text("raise SystemExit('transformers was imported')")

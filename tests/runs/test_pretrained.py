@@ -98,6 +98,7 @@ def test_a_tokenizer_with_more_tokens_than_the_model_and_odd_generation_settings
         Job.build(None, fleet.config)
 
 
+@pytest.mark.long
 def test_a_chat_model_from_the_command_line_needs_its_source_only_once(shell, tmp_path, chats):
     hf.model(tmp_path / "base")
     settings = SHORT | {"steps": 60, "model": "hf:base", "data": chats, "lr": 1e-2, "run_dir": shell.run_dir}

@@ -4,6 +4,8 @@ import json
 import shutil
 import signal
 
+import pytest
+
 import swarm
 from swarm.bus.auth import Ticket
 from swarm.checkpoint import store
@@ -68,6 +70,7 @@ def test_delta_mode_loses_no_committed_round_to_coordinator_kills_and_credits_ea
     assert summary["validation_loss"] < 1.0  # from above 3
 
 
+@pytest.mark.long
 def test_workers_notice_a_coordinator_that_vanished_without_a_word_and_adopt_its_older_history(shell):
     settings = EXACT | {"steps": 120, "batch_size": 12, "lr": 3e-3, "heartbeat_timeout": 2}
     coordinator = shell.coordinator(task=TASK, **settings)

@@ -43,6 +43,7 @@ def newest(run_dir):
     return store.load(store.newest_whole(RunDir(run_dir)))
 
 
+@pytest.mark.long
 def test_a_run_resharded_from_1_to_3_to_2_ends_where_one_process_does(ranks, fleet, tmp_path):
     config = configured(tmp_path, "awkward", steps=5, clip_norm=0.5, **EXACT | STEADY)
     run = RunDir(config.run_dir)
@@ -121,6 +122,7 @@ def launch(shell, fleet, **settings):
     return launcher, sorted(children, key=lambda child: child.environ()["RANK"]), worker
 
 
+@pytest.mark.long
 def test_under_torchrun_commands_and_signals_work_and_a_lost_rank_loses_no_round(shell, fleet, capsys):
     run = str(shell.run_dir)
     launcher, processes, _ = launch(shell, fleet, steps=FOREVER, **TINY_GPT)

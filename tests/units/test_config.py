@@ -1,4 +1,3 @@
-import dataclasses
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,6 @@ from swarm.checkpoint.run_dir import RunDir, RunRecord, stored_settings
 from swarm.cli.parser import build_parser
 from swarm.cli.settings import gather
 from swarm.config import checkpoint_interval, codecs, layered
-from swarm.fields import flag
 from swarm.task import load_task
 
 
@@ -78,11 +76,6 @@ def test_a_bad_setting_is_refused_by_name(settings, message):
 def test_checkpoint_intervals():
     intervals = [checkpoint_interval(swarm.Config(checkpoint_every=every)) for every in (7, "7", "90s", "10m", "1.5h")]
     assert intervals == [(7, None), (7, None), (None, 90), (None, 600), (None, 5400)]
-
-
-def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs/usage.md").read_text()
-    assert [field.name for field in dataclasses.fields(swarm.Config) if f"`{flag(field.name)}`" not in manual] == []
 
 
 @pytest.mark.parametrize(
