@@ -17,7 +17,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from swarm.bus import wire
-from swarm.bus.messages import URGENT, Chunk, Credit, Frozen, Message, Payload, Ping, Snapshot
+from swarm.bus.messages import MAX_PROBE, URGENT, Chunk, Credit, Frozen, Message, Payload, Ping, Probe, Snapshot
 from swarm.bus.wire import Packet
 from swarm.errors import ProtocolError
 
@@ -188,8 +188,9 @@ class Channel:
         if isinstance(packet.message, Chunk) != (self._incoming is not None):
             raise ProtocolError(f"{type(packet.message).__name__} does not fit the transfer under way")
         if self._incoming is None:
-            if packet.total > self.max_payload:
-                raise ProtocolError(f"a payload of {packet.total} bytes; the limit is {self.max_payload}")
+            limit = MAX_PROBE if isinstance(packet.message, Probe) else self.max_payload
+            if packet.total > limit:
+                raise ProtocolError(f"a payload of {packet.total} bytes; the limit is {limit}")
             if packet.total == len(packet.piece):
                 return Delivery(packet.message, packet.piece)
             # Not zeroed, so an announced size takes no memory until its bytes come.

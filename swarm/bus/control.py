@@ -2,30 +2,36 @@
 
 from queue import SimpleQueue
 
+from swarm.address import Address
 from swarm.bus.auth import Ticket
 from swarm.bus.dealer import Arrived, Dealer, DealerEvent, GaveUp, Patience
-from swarm.bus.messages import Refusal, Reply, Request
+from swarm.bus.messages import Message, Refusal, Reply, Request
 from swarm.bus.pump import Crashed
 from swarm.errors import SwarmError, UsageError
 
-_PATIENCE = Patience(first_s=3.0, again_s=0.0)  # a request is never repeated
+PATIENCE = Patience(first_s=3.0, again_s=0.0)  # a request is never repeated
 
 
 def ask(ticket: Ticket, request: Request) -> bytes:
     """The answer as JSON. Waits as long as the coordinator shows signs of life."""
     events: SimpleQueue[DealerEvent] = SimpleQueue()
-    dealer = Dealer(ticket, request, _PATIENCE, events.put)
+    dealer = Dealer(ticket, request, PATIENCE, events.put)
     try:
-        match events.get():
-            case Arrived(message=Reply(error=None), payload=payload):
-                return bytes(payload)
-            case Arrived(message=Reply(error=error, usage=usage)):
-                raise (UsageError if usage else SwarmError)(error)
-            case Arrived(message=Refusal(reason=reason)) | GaveUp(reason=reason):
-                raise SwarmError(reason)
-            case Crashed(error=crash):
-                raise crash
-            case _:
-                raise SwarmError(f"the coordinator at {ticket.address} went away before it answered")
+        return bytes(answer_in(events.get(), Reply, ticket.address).payload)
     finally:
         dealer.close()
+
+
+def answer_in(event: DealerEvent, kind: type[Message], address: Address) -> Arrived:
+    """The event, if it brings an answer of this kind. Anything else is raised as the failure that it means."""
+    match event:
+        case Arrived(message=Reply(error=str(error), usage=usage)):
+            raise (UsageError if usage else SwarmError)(error)
+        case Arrived(message=message) if isinstance(message, kind):
+            return event
+        case Arrived(message=Refusal(reason=reason)) | GaveUp(reason=reason):
+            raise SwarmError(reason)
+        case Crashed(error=crash):
+            raise crash
+        case _:
+            raise SwarmError(f"the coordinator at {address} went away before it answered")

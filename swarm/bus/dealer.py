@@ -22,8 +22,15 @@ _BACKOFF_S = (0.05, 5.0)
 _HEARTBEAT_S = 5.0
 _MAX_PAYLOAD = 2**40
 _CLOSED = "nothing listens there; is the coordinator running, and bound to an address that this machine reaches?"
-_SILENT = "no answer; a firewall may be dropping the connection"
-_STRANGER = "the handshake failed; the join string may be of another run, or the port another program's"
+_CLOSED_HERE = (
+    "nothing listens there, and that is a loopback address, which means this machine; is the coordinator, or a tunnel "
+    "to it, running here? If it is elsewhere, start it with --bind 0.0.0.0:PORT and copy join.txt again"
+)
+_SILENT = "no answer; a firewall may be dropping the connection, or a router not forwarding the port"
+_STRANGER = (
+    "the handshake failed; the join string may be of another run, the port another program's, "
+    "or a tunnel's far end closed"
+)
 _CAUSES: dict[int, str] = {
     zmq.EVENT_CLOSED: _CLOSED,
     zmq.EVENT_CONNECT_RETRIED: _CLOSED,
@@ -156,8 +163,11 @@ class Dealer(Pump):
             else:
                 self._read(sock, now)  # the coordinator's last words come just before its end
                 if self._running:
-                    raise ChannelBrokenError("the connection closed" if self._channel else _CAUSES[event])
+                    raise ChannelBrokenError("the connection closed" if self._channel else self._cause(event))
                 return
+
+    def _cause(self, event: int) -> str:
+        return _CLOSED_HERE if _CAUSES[event] == _CLOSED and self._ticket.address.is_loopback else _CAUSES[event]
 
     def _read(self, sock: Socket, now: float) -> None:
         packets = waiting(sock)

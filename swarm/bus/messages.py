@@ -12,6 +12,8 @@ from msgspec.structs import force_setattr
 
 MAX_NAME = 64
 MAX_TEXT = 1000
+MAX_PROBE = 256 * 1024  # bytes, in a Probe and in its Echo
+MAX_PROBES = 512  # on one connection
 
 Payload = bytes | memoryview
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -246,7 +248,7 @@ class Ended(_Worded, frozen=True):
 
 
 class Request(Message, frozen=True):
-    command: Literal["status", "pause", "resume", "save", "stop", "kick"]
+    command: Literal["status", "outline", "pause", "resume", "save", "stop", "kick"]
     argument: Annotated[str, Meta(max_length=4096)] | None = None
 
 
@@ -255,6 +257,31 @@ class Reply(_Worded, frozen=True):
 
     error: str | None = None
     usage: bool = False  # the error is the caller's mistake
+
+
+class Outline(Struct, frozen=True):
+    """The result of the request `outline`: what a machine may want to know before it joins."""
+
+    swarm: str  # the coordinator's version
+    state: str
+    needs_task: bool
+    download_bytes: Natural  # at most, for a new worker
+    up_bytes: Natural  # about, for that worker in a round
+    down_bytes: Natural
+    round_s: Seconds | None  # None unless it is training
+
+    def __post_init__(self) -> None:
+        _clean(self)
+
+
+class Probe(Message, frozen=True):
+    """Times the link. Payload: filler, which is dropped."""
+
+    echo_bytes: Annotated[int, Meta(ge=0, le=MAX_PROBE)]
+
+
+class Echo(Message, frozen=True):
+    """Payload: as much filler as the Probe asked for."""
 
 
 TYPES: dict[int, type[Message]] = {
@@ -284,7 +311,9 @@ TYPES: dict[int, type[Message]] = {
     42: Ended,
     50: Request,
     51: Reply,
+    52: Probe,
+    53: Echo,
 }
-WITH_PAYLOAD = (Chunk, Contribution, Welcome, Frozen, Snapshot, Commit, Lease, Reply)
+WITH_PAYLOAD = (Chunk, Contribution, Welcome, Frozen, Snapshot, Commit, Lease, Reply, Probe, Echo)
 # These overtake queued messages and need no credit.
 URGENT = (Credit, Ping, Heartbeat, HeartbeatAck, Refusal, Shutdown)

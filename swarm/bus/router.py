@@ -13,7 +13,20 @@ from swarm.address import Address
 from swarm.bus import wire
 from swarm.bus.auth import Doorman, Keys
 from swarm.bus.channel import MIN_CHUNK, Channel, ChannelBrokenError, Source, Traffic
-from swarm.bus.messages import Commit, Lease, Message, Payload, Ping, Refusal, RefusalCode, Shutdown
+from swarm.bus.messages import (
+    MAX_PROBE,
+    MAX_PROBES,
+    Commit,
+    Echo,
+    Lease,
+    Message,
+    Payload,
+    Ping,
+    Probe,
+    Refusal,
+    RefusalCode,
+    Shutdown,
+)
 from swarm.bus.pump import LINGER_MS, Crashed, Pump, Socket, monitor_events, new_socket, send_frames, waiting
 from swarm.errors import ProtocolError, UsageError
 
@@ -24,7 +37,8 @@ MESSAGE_RATE = 100
 MESSAGE_BURST = 2000
 _ANSWERS = 4
 _READ_BATCH = 256
-_PROBES = 4
+_PINGS = 4
+_FILLER = memoryview(bytes(MAX_PROBE))  # every Echo is a view of it
 
 
 class Received(NamedTuple):
@@ -48,7 +62,8 @@ class _Connection:
     descriptor: int
     channel: Channel
     allowance: float = MESSAGE_BURST
-    probes: int = 0
+    pings: int = 0  # still to send, to find out whether it has closed
+    probes: int = 0  # answered so far
     ticked_at: float = field(default_factory=time.monotonic)
 
 
@@ -79,7 +94,7 @@ class Router(Pump):
         self._with(peer, lambda connection: self._forget(connection, message))
 
     def admit(self, peer: int, max_payload: int) -> None:
-        """Let this peer send payloads. Until then it can make the coordinator hold nothing but headers."""
+        """Let this peer send payloads. Until then the coordinator holds only its headers, and one Probe."""
         self._with(peer, lambda connection: setattr(connection.channel, "max_payload", max_payload))
 
     def _with(self, peer: int, act: Callable[[_Connection], None]) -> None:
@@ -126,8 +141,8 @@ class Router(Pump):
         for connection in list(self._connections.values()):
             earned = (now - connection.ticked_at) * MESSAGE_RATE
             connection.allowance, connection.ticked_at = min(MESSAGE_BURST, connection.allowance + earned), now
-            if connection.probes:
-                connection.probes -= 1
+            if connection.pings:
+                connection.pings -= 1
                 connection.channel.put(Ping())
             try:
                 connection.channel.excuse(stalled_s)
@@ -141,7 +156,7 @@ class Router(Pump):
         """A descriptor closed. Its number may be in use again already, so only a failed send is proof."""
         for connection in self._connections.values():
             if connection.descriptor == descriptor:
-                connection.probes = _PROBES
+                connection.pings = _PINGS
                 self._put(connection, Ping())
 
     def _read(self, frames: list[zmq.Frame], now: float) -> None:
@@ -158,6 +173,9 @@ class Router(Pump):
         try:
             self._charge(connection, parts)
             delivery = connection.channel.receive(parts, now)
+            if delivery and isinstance(delivery.message, Probe):
+                self._echo(connection, delivery.message)
+                return
         except ChannelBrokenError as error:
             self._drop(connection, "dropped", str(error))
         except ProtocolError as error:
@@ -168,6 +186,13 @@ class Router(Pump):
             self._unflushed.add(connection)
             if delivery:
                 self._emit(Received(connection.peer, connection.may_control, connection.channel.traffic, *delivery))
+
+    def _echo(self, connection: _Connection, probe: Probe) -> None:
+        """Answered here, so that a probe neither waits for a round's arithmetic nor delays it."""
+        connection.probes += 1
+        if connection.probes > MAX_PROBES:
+            raise ProtocolError(f"too many probes; the limit is {MAX_PROBES} on a connection")
+        self._put(connection, Echo(), _FILLER[: probe.echo_bytes])
 
     def _charge(self, connection: _Connection, parts: list[memoryview]) -> None:
         if not wire.is_chunk(parts) or len(parts[2]) < MIN_CHUNK:

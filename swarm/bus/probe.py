@@ -1,0 +1,98 @@
+"""Timing the link to a coordinator and asking about its run, without joining it.
+
+The filler takes the way that weights take: one encrypted connection, under the channel's window. Transfers grow until
+they are long enough to time, so a slow link is sent little.
+"""
+
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+import msgspec
+
+from swarm.bus.auth import Ticket
+from swarm.bus.control import PATIENCE, answer_in
+from swarm.bus.dealer import Arrived, Dealer, DealerEvent
+from swarm.bus.messages import MAX_PROBE, Echo, Outline, Probe, Reply, Request
+from swarm.errors import ProtocolError, SwarmError
+
+MOST_BYTES = 32 * 2**20  # in each direction
+_FIRST_BYTES = 16 * 2**10
+_GROWTH = 4
+_TRANSFER_S = 0.6  # what one transfer should take
+_DIRECTION_S = 1.5  # none starts after this
+_ROUND_TRIPS = 5
+_ANSWER_S = 15.0
+
+
+class Speed(NamedTuple):
+    round_trip_s: float
+    down_bytes_per_s: float
+    up_bytes_per_s: float
+
+
+class Prober:
+    """Raises SwarmError, with the cause, if the coordinator cannot be reached or goes away."""
+
+    def __init__(self, ticket: Ticket) -> None:
+        self._address = ticket.address
+        self._events: SimpleQueue[DealerEvent] = SimpleQueue()
+        self._dealer = Dealer(ticket, Probe(0), PATIENCE, self._events.put)
+        try:
+            self._connection = self._echo().connection
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._dealer.close()
+
+    def speed(self) -> Speed:
+        trip_s = min(self._time(up=0, down=0) for _ in range(_ROUND_TRIPS))
+        down = rate(lambda size: self._time(up=0, down=size), trip_s)
+        up = rate(lambda size: self._time(up=size, down=0), trip_s)
+        return Speed(trip_s, down, up)
+
+    def outline(self) -> Outline | None:
+        """None if the coordinator is too busy to say, as it is while it starts."""
+        self._dealer.send(self._connection, Request("outline"))
+        try:
+            arrived = answer_in(self._events.get(timeout=_ANSWER_S), Reply, self._address)
+            return msgspec.json.decode(arrived.payload, type=Outline)
+        except Empty:
+            return None
+        except (msgspec.MsgspecError, UnicodeDecodeError):
+            raise ProtocolError(f"cannot read the answer from {self._address}: install the same version") from None
+
+    def _time(self, up: int, down: int) -> float:
+        """The seconds that it takes to send and to receive so many bytes."""
+        filler, starts = memoryview(bytes(min(up, MAX_PROBE))), range(0, max(up, down, 1), MAX_PROBE)
+        started_at = time.perf_counter()
+        for start in starts:
+            probe = Probe(max(0, min(MAX_PROBE, down - start)))
+            self._dealer.send(self._connection, probe, filler[: max(0, up - start)])
+        for _ in starts:
+            self._echo()
+        return time.perf_counter() - started_at
+
+    def _echo(self) -> Arrived:
+        try:
+            return answer_in(self._events.get(timeout=_ANSWER_S), Echo, self._address)
+        except Empty:
+            raise SwarmError(
+                f"no answer from {self._address} in {_ANSWER_S:g} s: the link has stalled, or the coordinator is frozen"
+            ) from None
+
+
+def rate(transfer: Callable[[int], float], round_trip_s: float) -> float:
+    """Bytes a second: the best of the large transfers, since a busy machine only ever makes one slower."""
+    rates: list[tuple[int, float]] = []
+    size, spent_bytes, spent_s = _FIRST_BYTES, 0, 0.0
+    while spent_s < _DIRECTION_S and spent_bytes + size <= MOST_BYTES:
+        seconds = transfer(size)
+        rates.append((size, size / max(seconds - round_trip_s, seconds / 2)))
+        spent_bytes, spent_s = spent_bytes + size, spent_s + seconds
+        size = max(_FIRST_BYTES, min(_GROWTH * size, round(rates[-1][1] * _TRANSFER_S)))
+    largest = max(size for size, _ in rates)
+    return max(each for size, each in rates if size * _GROWTH >= largest)
