@@ -2,10 +2,11 @@
 
 import contextlib
 import logging
+import os
 import shlex
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -24,8 +25,11 @@ _WANTED_DESCRIPTORS = 16384
 
 class Endpoint:
     def __init__(self, config: Config, run: RunDir, emit: Callable[[Received | Lost | Crashed], None]) -> None:
-        self._run = run
+        self._run, self._task = run, config.task
         earlier, bind = run.access(), Address.parse(config.bind)
+        advertised = Address.parse(config.advertise) if config.advertise else None
+        if advertised and advertised.is_wildcard:
+            raise UsageError(f"--advertise cannot be {advertised}: give the address that workers dial")
         self._keys = earlier.keys if earlier else Keys()
         _raise_descriptor_limit()
         try:
@@ -38,25 +42,47 @@ class Endpoint:
             log.warning("port %d is taken now, so workers need the new join string", port)
         bound = self.router.address
         self.local = bound._replace(host="::1" if bound.is_ipv6 else "127.0.0.1") if bound.is_wildcard else bound
-        public = bound._replace(host=_own_host()) if bound.is_wildcard else bound
-        if config.advertise:
-            advertised = Address.parse(config.advertise)
+        self._hosts = _own_hosts() if bound.is_wildcard else [bound.host]
+        public = bound._replace(host=self._hosts[0])
+        self._is_direct = advertised is None
+        if advertised:
             public = advertised._replace(port=advertised.port or bound.port)
         self.join = self._keys.ticket("worker", public)
 
     def publish(self) -> None:
         access = Access(self._keys, self.router.address.port)
         self._run.write_access(access, self.join, self._keys.ticket("control", self.local))
-        file = shlex.quote(str(self._run.join_file))
-        log.info("listening on %s; add a worker with: python -m swarm.worker %s", self.router.address, file)
-        if self.join.address.is_loopback:
-            log.info("only this machine can reach it; --bind 0.0.0.0:PORT admits others")
-        else:
-            log.info("any machine that reaches %s can join with a copy of that file", self.join.address)
+        for line in self._directions():
+            log.info("%s", line)
+
+    def _directions(self) -> Iterator[str]:
+        bound, public, file = self.router.address, self.join.address, self._run.join_file
+        # From inside, a router's outer address often leads nowhere.
+        shortcut = "" if self._is_direct else f" --connect {shlex.quote(str(self.local))}"
+        here = f"swarm worker {shlex.quote(str(file))}{shortcut}{self._task_flag(as_given=True)}"
+        yield f"listening on {bound}; add a worker here with: {here}"
+        if public.is_loopback:
+            yield "only this machine can reach it" + "; --bind 0.0.0.0:PORT admits others" * bound.is_loopback
+            return
+        there = f"swarm worker {file.name}{self._task_flag(as_given=False)}"
+        yield f"on a machine that reaches {public}, with a copy of {file.name}: {there}"
+        if self._is_direct and self._hosts[1:]:
+            others = ", ".join(self._hosts[1:])
+            yield f"this machine is also {others}; --advertise HOST:{bound.port} puts another address in {file.name}"
+        elif not self._is_direct and bound.is_loopback:
+            yield f"a tunnel must lead from {public} to {bound}; without one, give --bind 0.0.0.0:{bound.port}"
+        elif not self._is_direct and (public.host not in self._hosts or public.port != bound.port):
+            yield f"{public} must lead to port {bound.port} of this machine"
+
+    def _task_flag(self, as_given: bool) -> str:
+        """Another machine has its copy of a task's file in a folder of its own."""
+        if self._task is None:
+            return ""
+        return f" --task {shlex.quote(self._task if as_given else os.path.basename(self._task))}"
 
 
-def _own_host() -> str:
-    """The likeliest address of this machine on its network, found without sending anything."""
+def _own_hosts() -> list[str]:
+    """This machine's addresses on its networks, found without sending anything. Containers' count only if alone."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     hosts = [
         (name.startswith(("docker", "br-", "virbr", "veth", "vEthernet")), entry.address)
@@ -64,7 +90,7 @@ def _own_host() -> str:
         for entry in entries
         if name in up and entry.family == socket.AF_INET and not entry.address.startswith(("127.", "169.254."))
     ]
-    return min(hosts, key=lambda host: host[0])[1] if hosts else "127.0.0.1"
+    return [host for is_inner, host in hosts if not is_inner] or [host for _, host in hosts] or ["127.0.0.1"]
 
 
 def _raise_descriptor_limit() -> None:
