@@ -29,14 +29,27 @@ class _Parser(argparse.ArgumentParser):
         sys.exit(2)
 
 
+class _Version(argparse.Action):
+    """Looks the version up only when asked, which spares every other command the time."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> NoReturn:
+        from swarm.version import version
+
+        print(f"swarm {version()}")
+        parser.exit()
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="swarm", description="Train one PyTorch model on whatever machines you have.")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=argparse.SUPPRESS, help="show the version and exit"
+    )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(name: str, action: str, text: str, usage: str | None = None) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, usage=usage)
         sub.set_defaults(action=action)
-        if usage is None and name != "worker":
+        if usage is None and name not in ("worker", "doctor"):
             sub.add_argument("run", metavar="RUN", help="the run directory" + ", or a join string" * (name == "status"))
         return sub
 
@@ -46,6 +59,7 @@ def build_parser() -> argparse.ArgumentParser:
     _add_fields(train, Options)
     _add_settings(command("coordinator", "running:coordinate", "own a model and serve workers", "%(prog)s [OPTIONS]"))
     _add_worker(command("worker", "running:work", "train for a coordinator"))
+    _add_doctor(command("doctor", "doctor:doctor", "check this machine, and its link to a coordinator"))
     _add_json(command("status", "control:status", "show a run and its workers"))
     dashboard = command("dashboard", "control:dashboard", "serve the page of a run that is over, or running")
     dashboard.add_argument("--bind", default=DASHBOARD, metavar="HOST:PORT", help=f"default: {DASHBOARD}")
@@ -112,7 +126,7 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", help="default: the host's, with a random suffix")
     parser.add_argument("--task", metavar="FILE.py:NAME", help="the run's task; built-in ones need none")
     _add_fields(parser, Options)
-    parser.add_argument("--connect", metavar="HOST:PORT", help="dial this in place of the join string's address")
+    _add_connect(parser)
     for name, text in (("connect", "at first (default: 10)"), ("reconnect", "after a break (default: 3600)")):
         parser.add_argument(
             f"--{name}-timeout",
@@ -123,6 +137,17 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
         )
     parser.add_argument("--log-level", default="info", choices=typing.get_args(Config.__annotations__["log_level"]))
     parser.add_argument("--log-file", metavar="FILE", help="append the log to this file too")
+
+
+def _add_doctor(parser: argparse.ArgumentParser) -> None:
+    text = "the join string, a file that holds it, or a run directory (default: $SWARM_JOIN, else this machine alone)"
+    parser.add_argument("join", nargs="?", metavar="JOIN", help=text)
+    _add_connect(parser)
+    _add_json(parser)
+
+
+def _add_connect(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--connect", metavar="HOST:PORT", help="dial this in place of the join string's address")
 
 
 def _add_json(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,1 @@
+"""`swarm doctor`: what this machine has, and how well it reaches a coordinator."""
