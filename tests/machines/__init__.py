@@ -1,0 +1,1 @@
+"""Follows docs/several-machines.md on machines that are namespaces:  python -m tests.machines"""
