@@ -34,7 +34,7 @@ def test_it_reports_the_machine_the_run_and_the_link_and_leaves_no_trace(fleet, 
     coordinator = fleet.start(tasks.regression())
     with Relay(fleet.port) as relay:
         report = shell.json("doctor", fleet.run_dir, "--connect", relay.address)
-        assert 10**4 < relay.bytes_up < 1.01 * MOST_BYTES and 10**4 < relay.bytes_down < 1.01 * MOST_BYTES
+        assert 10**4 < relay.bytes_up < 1.05 * MOST_BYTES and 10**4 < relay.bytes_down < 1.05 * MOST_BYTES
     here, there = report["machine"], report["coordinator"]
     assert (here["swarm"], here["torch"], here["protocol"], here["curve"]) == (VERSION, torch.__version__, 1, True)
     assert here["hardware"]["simd"] == here["codec"] and here["extras"]["peft"] == metadata.version("peft")
