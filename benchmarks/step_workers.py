@@ -96,7 +96,14 @@ class _LightFleet:
         """Newcomers claim to hold `replica`; without one they download a snapshot."""
         self._replica = replica
         for number in range(len(self._workers), count):
-            worker, hello = _Light(), m.Hello(f"light-{number}", number, m.Hardware("cpu", "light", 1, 1, 0, "none"))
+            worker, hello = (
+                _Light(),
+                m.Hello(
+                    f"light-{number}",
+                    number,
+                    m.Hardware(device="cpu", description="light", cores=1, threads=1, memory_bytes=0, simd="none"),
+                ),
+            )
             worker.dealer = Dealer(
                 self._ticket,
                 hello,

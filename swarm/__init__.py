@@ -66,6 +66,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("swarm.version").version()
     if name == "parallel":
         return import_module("swarm.parallel")
     if name not in __all__:

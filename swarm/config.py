@@ -140,7 +140,9 @@ class Config:
 
     checkpoint_every: Count | str = option("10m", "upkeep", "STEPS|TIME", "steps, or a time such as 90s, 10m or 2h")
     keep_checkpoints: Count = option(3, "upkeep", "N", "how many to keep")
-    dashboard: str | None = option(None, "upkeep", "[HOST:PORT]", f"serve a live page and /metrics ({DASHBOARD})")
+    dashboard: str | None = option(
+        None, "upkeep", "[HOST:PORT]", f"serve a page and /metrics, by default on {DASHBOARD}"
+    )
     tensorboard: bool = option(False, "upkeep", "", "write event files to the run directory")
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "upkeep", "LEVEL", "the least to log")
     log_file: str | None = option(None, "upkeep", "FILE", "append the log to this file too")

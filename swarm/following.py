@@ -1,6 +1,5 @@
 """`swarm.follow`: a read-only copy of a run's model."""
 
-import dataclasses
 import math
 import os
 from collections.abc import Iterator
@@ -51,7 +50,7 @@ def _versions(
     ticket = find_ticket(join, wait=lambda: True)
     assert ticket is not None
     inbox: SimpleQueue[DealerEvent] = SimpleQueue()
-    dealer = Dealer(dataclasses.replace(ticket, address=address or ticket.address), m.Follow(), patience, inbox.put)
+    dealer = Dealer(ticket.via(address), m.Follow(), patience, inbox.put)
     try:
         follower, shown = _Follower(model, dealer), None
         while not follower.is_over:

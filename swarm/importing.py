@@ -1,6 +1,5 @@
 """Importing torch makes a million objects and no garbage. Searching them for it takes a third of a process's start."""
 
-import atexit
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +18,7 @@ def uncollected() -> Iterator[None]:
 
 
 def load_torch() -> None:
-    """For a process that is swarm's own: what it holds by now, and at its exit, is never searched."""
+    """For a process that is swarm's own: what it holds by now is never searched again."""
     with uncollected():
         import_module("torch")
         gc.freeze()
-    atexit.register(gc.freeze)

@@ -8,7 +8,7 @@ from swarm.bus import messages as m
 from swarm.bus import wire
 from swarm.bus.auth import Ticket, public_key
 
-HARDWARE = m.Hardware("cpu", "test", 1, 1, 0, "none")
+HARDWARE = m.Hardware(device="cpu", description="test", cores=1, threads=1, memory_bytes=0, simd="none")
 
 
 class RawPeer(contextlib.AbstractContextManager):

@@ -8,7 +8,7 @@ import base64
 import hmac
 import re
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Self
 
 import zmq
@@ -40,6 +40,10 @@ class Ticket:
             raise UsageError(f"that is not a whole join string: copy the line in join.txt, {SCHEME}HOST:PORT/KEY")
         keys = base64.urlsafe_b64decode(match[2] + "==")
         return cls(Address.parse(match[1]), keys[:_KEY_BYTES], keys[_KEY_BYTES:])
+
+    def via(self, address: Address | None) -> Self:
+        """With another address, if one is given, as for a tunnel."""
+        return replace(self, address=address or self.address)
 
     def reveal(self) -> str:
         keys = base64.urlsafe_b64encode(self.server_key + self.secret).decode().rstrip("=")

@@ -58,7 +58,7 @@ class _Worded(Message, frozen=True):
         _clean(self)
 
 
-class Hardware(Struct, frozen=True):
+class Hardware(Struct, frozen=True, kw_only=True):
     device: str
     description: str
     cores: Natural

@@ -1,18 +1,24 @@
 """The `swarm` command. Nothing here imports torch until a command needs it."""
 
+import atexit
+import gc
 import sys
 from importlib import import_module
 from typing import NoReturn
 
 from swarm.cli.parser import build_parser
 from swarm.errors import SwarmError
+from swarm.importing import uncollected
 
 
 def main(command: str | None = None) -> NoReturn:
     arguments = vars(build_parser().parse_args([command, *sys.argv[1:]] if command else None))
     module, _, function = arguments.pop("action").partition(":")
+    atexit.register(gc.freeze)  # or the exit would search all of torch for garbage
     try:
-        getattr(import_module(f"swarm.cli.{module}"), function)(**arguments)
+        with uncollected():
+            action = getattr(import_module(f"swarm.cli.{module}"), function)
+        action(**arguments)
     except SwarmError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

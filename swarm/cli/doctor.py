@@ -1,6 +1,5 @@
 """The command that checks this machine, and its link to a coordinator."""
 
-import dataclasses
 import os
 import sys
 
@@ -40,4 +39,4 @@ def _ticket(join: str | None, connect: str | None) -> Ticket | None:
     if ticket is None:
         named = join or os.environ[VARIABLE]
         raise UsageError(f"there is no join string in {named}: copy join.txt from the coordinator's run directory")
-    return dataclasses.replace(ticket, address=Address.parse(connect)) if connect is not None else ticket
+    return ticket.via(None if connect is None else Address.parse(connect))

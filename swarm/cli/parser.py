@@ -113,7 +113,8 @@ def _add_fields(parser: argparse.ArgumentParser, settings: type[Config | Options
             options |= {"nargs": "+", "action": "extend"}
         elif typing.get_origin(kind) is Literal:
             options["metavar"] = "|".join(typing.get_args(kind))
-        text = field.metadata["help"] + ("" if field.default in (None, ()) else f" (default: {field.default})")
+        default = ("on" if field.default else "off") if kind is bool else field.default
+        text = field.metadata["help"] + ("" if default in (None, ()) else f" (default: {default})")
         if title not in groups:
             groups[title] = parser.add_argument_group(title)
         groups[title].add_argument(flag(field.name), default=argparse.SUPPRESS, help=text, **options)
@@ -123,7 +124,7 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "join", nargs="?", metavar="JOIN", help="the join string, or a file that holds it (default: $SWARM_JOIN)"
     )
-    parser.add_argument("--name", help="default: the host's, with a random suffix")
+    parser.add_argument("--name", metavar="NAME", help="in the run (default: the host's, with a random suffix)")
     parser.add_argument("--task", metavar="FILE.py:NAME", help="the run's task; built-in ones need none")
     _add_fields(parser, Options)
     _add_connect(parser)
@@ -135,7 +136,8 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
             metavar="SECONDS",
             help=f"how long to dial {text}",
         )
-    parser.add_argument("--log-level", default="info", choices=typing.get_args(Config.__annotations__["log_level"]))
+    levels = typing.get_args(Config.__annotations__["log_level"])
+    parser.add_argument("--log-level", default="info", choices=levels, help="the least to log (default: info)")
     parser.add_argument("--log-file", metavar="FILE", help="append the log to this file too")
 
 

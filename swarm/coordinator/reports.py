@@ -1,15 +1,21 @@
-"""The status and the summary, put together from their sources."""
+"""The status, the summary and the outline, put together from their sources."""
 
 import statistics
 import time
 from pathlib import Path
 from typing import Literal
 
+from swarm.bus.messages import Outline
+from swarm.codec import Codec
+from swarm.config import codecs
 from swarm.coordinator.core.roster import Member
 from swarm.coordinator.meter import Meter
 from swarm.coordinator.shell import Shell
 from swarm.coordinator.state import GlobalState
 from swarm.events import RunState, Status, Summary, WorkerStatus
+from swarm.version import version
+
+_WEIGHED_SAMPLES = 8
 
 
 def status(
@@ -74,4 +80,23 @@ def _worker(member: Member, meter: Meter, now: float) -> WorkerStatus:
         micro_batch=telemetry.micro_batch if telemetry else None,
         hardware=member.hardware,
         exchange_s=statistics.median(member.exchanges_s) if member.exchanges_s else None,
+    )
+
+
+def outline(state: GlobalState, status: Status) -> Outline:
+    """From sizes alone, since this runs between rounds: nothing is encoded or copied."""
+    config, buffer_bytes = state.config, sum(each.nbytes for each in state.replica.buffers.values())
+    frozen_bytes = sum(each.nbytes for each in state.master.frozen.values())
+    round_samples = status.local_steps * config.batch_size
+    share = round_samples / (1 + sum(worker.state != "dead" for worker in status.workers))
+    token_bytes = share * len(state.job.lease_payload(((0, _WEIGHED_SAMPLES),), config.seed)) / _WEIGHED_SAMPLES
+    is_training = status.state == "running" and status.samples_per_s > 0
+    return Outline(
+        swarm=version(),
+        state=status.state,
+        needs_task=state.plan.recipe is None,
+        download_bytes=state.replica.values.nbytes + buffer_bytes + frozen_bytes,
+        up_bytes=state.merger.max_payload,
+        down_bytes=Codec(codecs(config)[1], state.master.layout).capacity + buffer_bytes + round(token_bytes),
+        round_s=round_samples / status.samples_per_s if is_training else None,
     )

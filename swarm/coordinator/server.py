@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from swarm.bus.messages import Request
+from swarm.bus.messages import Outline, Request
 from swarm.bus.pump import Crashed
 from swarm.bus.router import Lost, Received
 from swarm.checkpoint import files
@@ -75,6 +75,9 @@ class Server:
     def status(self) -> Status:
         with self._changed:
             return reports.status(self.state, self._shell, self._outcome, self._validator.loss, self._saver.newest)
+
+    def outline(self) -> Outline:
+        return reports.outline(self.state, self.status())
 
     def set_paused(self, paused: bool) -> None:
         self._command(s.PauseSet(paused))

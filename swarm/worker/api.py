@@ -1,6 +1,5 @@
 """`swarm.Worker`: the loop between the bus and the shell."""
 
-import dataclasses
 import logging
 import os
 import re
@@ -96,11 +95,10 @@ class Worker:
         ticket = find_ticket(self._join, wait=lambda: self._keep_ranks() and self._leave_by is None)
         if ticket is None:
             return
-        ticket = dataclasses.replace(ticket, address=self._connect or ticket.address)
         size = self._orders.group.size if self._orders else 1
         hello = m.Hello(self.name, secrets.randbits(63), hardware.describe(self._device, self._threads, size))
         inbox: SimpleQueue[DealerEvent] = SimpleQueue()
-        self._dealer = Dealer(ticket, hello, self._patience, inbox.put, self._telemetry)
+        self._dealer = Dealer(ticket.via(self._connect), hello, self._patience, inbox.put, self._telemetry)
         try:
             with plain_losses() if self._orders else nullcontext():
                 self._serve(inbox)

@@ -94,5 +94,10 @@ def describe(device: torch.device, threads: int, ranks: int = 1) -> Hardware:
     else:
         description, memory = f"{platform.machine()} {device.type.upper()}", psutil.virtual_memory().total
     return Hardware(
-        str(device), f"{ranks} ranks on " * (ranks > 1) + description, usable_cores(), threads, memory, backend()
+        device=str(device),
+        description=f"{ranks} ranks on " * (ranks > 1) + description,
+        cores=usable_cores(),
+        threads=threads,
+        memory_bytes=memory,
+        simd=backend(),
     )

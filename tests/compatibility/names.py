@@ -7,6 +7,7 @@ import msgspec
 
 import swarm
 from swarm.cli.parser import build_parser
+from swarm.doctor import findings
 from swarm.monitor import prometheus
 from swarm.options import Options
 
@@ -65,8 +66,13 @@ def of_prometheus():
     yield from (f"/metrics swarm_worker_{name}" for name, _, _ in prometheus._OF_A_WORKER)
 
 
+def of_the_doctor():
+    for kind in (findings.Report, findings.Machine, findings.Coordinator):
+        yield from (f"doctor's JSON: {kind.__name__.lower()}.{key}" for key in kind.__struct_fields__)
+
+
 def names():
-    return {*of_the_command_line(), *of_python(), *of_prometheus()}
+    return {*of_the_command_line(), *of_python(), *of_prometheus(), *of_the_doctor()}
 
 
 if __name__ == "__main__":

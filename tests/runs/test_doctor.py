@@ -55,6 +55,7 @@ def test_without_torch_it_says_so_and_still_reaches_the_coordinator(fleet, shell
     assert "problem: torch does not import (libtorch_cpu.so: cannot open" in output
     assert f"127.0.0.1:{fleet.port}, reached" in output and "bit/s down" in output and join[-40:] not in output
     assert shell.swarm("--version", PYTHONPATH=str(shell.folder)).ends() == f"swarm {VERSION}\n"
+    assert swarm.__version__ == VERSION
 
 
 def test_alone_it_examines_this_machine_and_hints_at_what_is_slow(monkeypatch, capsys):

@@ -14,7 +14,7 @@ from tests.simulation.nodes import FROZEN, MODEL, CoordinatorNode, Crash, Disk, 
 
 TIMEOUT_S = 4.0
 TICK_S = 0.25
-HARDWARE = m.Hardware("cpu", "simulated", 1, 1, 0, "none")
+HARDWARE = m.Hardware(device="cpu", description="simulated", cores=1, threads=1, memory_bytes=0, simd="none")
 
 
 class Connection:

@@ -84,7 +84,8 @@ def test_a_run_in_which_a_worker_is_killed_live_and_afterwards(shell, page):
 def test_a_peers_words_stay_text_and_its_idleness_is_shown(fleet, page):
     coordinator = fleet.start(task := tasks.regression(), steps=FOREVER, dashboard="127.0.0.1:0", heartbeat_timeout=999)
     with RawPeer(coordinator.join_string) as peer:
-        peer.send(m.Hello("guest", 1, m.Hardware(MARKUP, MARKUP, 1, 1, 1, MARKUP)))
+        hardware = m.Hardware(device=MARKUP, description=MARKUP, cores=1, threads=1, memory_bytes=1, simd=MARKUP)
+        peer.send(m.Hello("guest", 1, hardware))
         fleet.add(task)
         page.goto(f"http://{coordinator._server.watchers.dashboard.address}/")
         expect(row(page, "guest").locator("[data-label=Device]")).to_have_text(MARKUP)
