@@ -6,10 +6,9 @@ Large buffers are cut among up to `threads` threads, which changes no result.
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
-from swarm.codec._native import lib
-from swarm.codec.binding import backend_pointer, float_pointer
+from swarm.codec import twin
+from swarm.codec.binding import NUMPY, backend, backend_pointer, check_floats, float_pointer, lib
 from swarm.codec.layout import Floats
 from swarm.codec.spec import BLOCK
 from swarm.codec.threads import together, worth
@@ -17,13 +16,13 @@ from swarm.codec.threads import together, worth
 
 def accumulate(into: Floats, values: Floats, weight: float, *, threads: int = 1) -> None:
     """`into += weight * values`"""
-    buffers = float_pointer("into", into, writable=True), float_pointer("values", values, into.size)
-    _apply(lib.swarm_accumulate, buffers, [weight], threads)
+    buffers = check_floats("into", into, writable=True), check_floats("values", values, into.size)
+    _apply("accumulate", buffers, threads, weight=weight)
 
 
 def scale(values: Floats, factor: float, *, threads: int = 1) -> None:
     """`values *= factor`"""
-    _apply(lib.swarm_scale, [float_pointer("values", values, writable=True)], [factor], threads)
+    _apply("scale", [check_floats("values", values, writable=True)], threads, factor=factor)
 
 
 def outer_step(
@@ -39,16 +38,21 @@ def outer_step(
 ) -> None:
     """`momentum = keep * momentum + gain * merged; master += direct * merged + carried * momentum; merged = 0`"""
     buffers = (
-        float_pointer("master", master, writable=True),
-        float_pointer("momentum", momentum, master.size, writable=True),
-        float_pointer("merged", merged, master.size, writable=True),
+        check_floats("master", master, writable=True),
+        check_floats("momentum", momentum, master.size, writable=True),
+        check_floats("merged", merged, master.size, writable=True),
     )
-    _apply(lib.swarm_outer_step, buffers, [keep, gain, direct, carried], threads)
+    _apply("outer_step", buffers, threads, keep=keep, gain=gain, direct=direct, carried=carried)
 
 
-def _apply(function: Any, buffers: Sequence[Any], factors: Sequence[float], threads: int) -> None:
-    size, call = len(buffers[0]), partial(function, backend_pointer())
+def _apply(name: str, arrays: Sequence[Floats], threads: int, **named: float) -> None:
+    """The factors are named as in the twin, and come in the order of the C."""
+    size, factors = len(arrays[0]), named.values()
     parts = worth(threads, size)
+    if backend() == NUMPY:
+        getattr(twin, name)(*arrays, **named)
+        return
+    buffers, call = list(map(float_pointer, arrays)), partial(getattr(lib, f"swarm_{name}"), backend_pointer())
     if parts == 1:
         call(*buffers, size, *factors)
         return

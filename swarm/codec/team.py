@@ -3,7 +3,7 @@
 from functools import cached_property, partial
 from typing import Any
 
-from swarm.codec._native import ffi, lib
+from swarm.codec.binding import ffi, lib
 from swarm.codec.threads import together
 
 PIECE = 2**17
@@ -51,7 +51,7 @@ class Team:
         together([partial(lib.swarm_team_encode, team, backend, format, used, *inputs, out)] * self._threads)
         return lib.swarm_team_encoded(team, format, used, out, length)
 
-    def _decode(self, *arguments: Any, squares: Any = ffi.NULL) -> Any:
-        team = ffi.new("swarm_team *", {"piece": PIECE, "squares": squares})
+    def _decode(self, *arguments: Any, squares: Any = None) -> Any:
+        team = ffi.new("swarm_team *", {"piece": PIECE, "squares": ffi.NULL if squares is None else squares})
         together([partial(lib.swarm_team_decode, team, *arguments)] * self._threads)
         return lib.swarm_team_decoded(team)

@@ -1,16 +1,19 @@
-"""The codec in plain numpy: slow, short, and the same bytes as the C. The tests hold every back end to it.
+"""The codec in plain numpy, with the bytes, floats and errors of the C.
 
-Unlike the C, it computes in the calling thread's floating-point mode, which must keep denormals.
+The tests hold every back end to it, and it does the work where the C could not be built. All its fp32 arithmetic goes
+through `exactly`, so that a thread that flushes denormals gets the same result.
 """
 
 import bisect
 import math
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from swarm.codec.denormals import exactly, single, widened
 from swarm.codec.layout import Contents, Flags, Floats, Layout
 from swarm.codec.spec import BLOCK, CodecSpec
 from swarm.errors import CodecError, NonFiniteError
@@ -22,6 +25,11 @@ KEY_NORMAL, KEY_INFINITE, BF16_LARGEST = 0x0080_0000, 0x7F80_0000, 0x7F7F
 HAS_COUNT = 0x8000
 SHORT_BLOCK_KEEPS = 16
 SCALE_COUNT = {1: 1, 2: 2, 4: 2, 8: 2, 16: 0, 32: 0}
+LARGEST_BODY = 2 + 4 * BLOCK + BLOCK // 8
+BAD_HEADER = "a block has an impossible length or count"
+BAD_POSITIONS = "a block's positions do not fit it"
+BAD_VALUE = "a value or a scale is out of range"
+STRETCH = 2**15  # floats at a time, so that what numpy makes on the way stays small and in the cache
 
 
 class Twin:
@@ -31,21 +39,27 @@ class Twin:
         self.spec = spec
         self.layout = layout
 
+    @property
+    def capacity(self) -> int:
+        parts = (divmod(size, BLOCK) for size in self.layout.sizes)
+        blocks = sum(whole * _longest_block(self.spec, BLOCK) + _longest_block(self.spec, n) for whole, n in parts)
+        return -(-len(self.layout.sizes) // 8) + blocks
+
     def encode(self, values: Floats, *, minus: Floats | None = None, used: Flags | None = None) -> bytes:
         used = self._all_if_none(used)
         parts = [np.packbits(used, bitorder="little").tobytes()]
-        for span in self._blocks(used):
-            with np.errstate(all="ignore"):
-                block = values[span] if minus is None else values[span] - minus[span]
-            if not np.isfinite(block).all():
-                raise NonFiniteError("the values to encode hold a NaN or an infinity")
-            parts.append(block.tobytes() if self.spec.exact else _encode_block(self.spec, block))
+        with np.errstate(all="ignore"):
+            for span in self._blocks(used):
+                block = values[span] if minus is None else exactly(np.subtract, values[span], minus[span])
+                if not np.isfinite(block).all():
+                    raise NonFiniteError("the values to encode hold a NaN or an infinity")
+                parts.append(block.tobytes() if self.spec.exact else _encode_block(self.spec, block))
         return b"".join(parts)
 
     def encode_with_error(self, gradient: Floats, error: Floats, decay: float, *, used: Flags | None = None) -> bytes:
-        for span in self._blocks(self._all_if_none(used)):
-            with np.errstate(all="ignore"):
-                error[span] = np.float32(decay) * error[span] + gradient[span]
+        for span in map(self.layout.span, np.flatnonzero(self._all_if_none(used)).tolist()):
+            scale(error[span], decay)
+            accumulate(error[span], gradient[span], 1.0)
         try:
             payload = self.encode(error, used=used)
         except NonFiniteError:
@@ -54,21 +68,24 @@ class Twin:
         self.add(payload, error, -1.0)
         return payload
 
-    def check(self, payload: bytes) -> Contents:
+    def check(self, payload: bytes | memoryview) -> Contents:
         squares = np.zeros(len(self.layout.sizes))
-        for span, _, values in self._decode(payload):
-            squares[bisect.bisect(self.layout.offsets, span.start) - 1] += np.square(values, dtype=np.float64).sum()
+        with np.errstate(all="ignore"):
+            for span, _, values in self._decode(payload):
+                squares[bisect.bisect(self.layout.offsets, span.start) - 1] += np.square(widened(values)).sum()
         return Contents(squares, self._read_bitmap(_Reader(payload)))
 
-    def add(self, payload: bytes, into: Floats, weight: float = 1.0) -> None:
-        for span, positions, values in self._decode(payload):
-            with np.errstate(all="ignore"):
-                into[span][positions] += np.float32(weight) * values
+    def add(self, payload: bytes | memoryview, into: Floats, weight: float = 1.0) -> None:
+        with np.errstate(all="ignore"):
+            factor = single(weight)
+            for span, positions, values in self._decode(payload):
+                into[span][positions] = exactly(np.add, into[span][positions], _times(factor, values))
 
-    def assign(self, payload: bytes, into: Floats) -> None:
-        for span, positions, values in self._decode(payload):
-            into[span] = 0
-            into[span][positions] = values
+    def assign(self, payload: bytes | memoryview, into: Floats) -> None:
+        with np.errstate(all="ignore"):
+            for span, positions, values in self._decode(payload):
+                into[span] = 0
+                into[span][positions] = values
 
     def _all_if_none(self, used: Flags | None) -> Flags:
         return np.ones(len(self.layout.sizes), np.bool_) if used is None else used
@@ -85,28 +102,49 @@ class Twin:
         _require(not bits[tensors:].any(), "it names a tensor that does not exist")
         return bits[:tensors].astype(np.bool_)
 
-    def _decode(self, payload: bytes) -> Iterator[tuple[slice, Ints, Floats]]:
+    def _decode(self, payload: bytes | memoryview) -> Iterator[tuple[slice, Ints | slice, Floats]]:
         reader = _Reader(payload)
         for span in self._blocks(self._read_bitmap(reader)):
             n = span.stop - span.start
-            yield span, *(_decode_exact_block(reader, n) if self.spec.exact else _decode_block(self.spec, reader, n))
+            if self.spec.exact:
+                yield span, slice(None), _decode_exact_block(reader, n)
+            else:
+                yield span, *_decode_block(self.spec, reader, n)
         _require(not reader.rest, "bytes follow its last block")
 
 
 def accumulate(into: Floats, values: Floats, weight: float) -> None:
-    into += np.float32(weight) * values
+    with np.errstate(all="ignore"):
+        factor = single(weight)
+        for span in _stretches(into):
+            into[span] = exactly(np.add, into[span], _times(factor, values[span]))
 
 
 def scale(values: Floats, factor: float) -> None:
-    values *= np.float32(factor)
+    with np.errstate(all="ignore"):
+        rounded = single(factor)
+        for span in _stretches(values):
+            values[span] = _times(rounded, values[span])
 
 
 def outer_step(
     master: Floats, momentum: Floats, merged: Floats, *, keep: float, gain: float, direct: float, carried: float
 ) -> None:
-    momentum[:] = np.float32(keep) * momentum + np.float32(gain) * merged
-    master += np.float32(direct) * merged + np.float32(carried) * momentum
+    with np.errstate(all="ignore"):
+        keeps, gains, directs, carries = map(single, (keep, gain, direct, carried))
+        for span in _stretches(master):
+            momentum[span] = exactly(np.add, _times(keeps, momentum[span]), _times(gains, merged[span]))
+            move = exactly(np.add, _times(directs, merged[span]), _times(carries, momentum[span]))
+            master[span] = exactly(np.add, master[span], move)
     merged.fill(0)
+
+
+def _times(left: Floats, right: Floats) -> Floats:
+    return exactly(np.multiply, left, right)
+
+
+def _stretches(values: Floats) -> Iterator[slice]:
+    return (slice(start, start + STRETCH) for start in range(0, len(values), STRETCH))
 
 
 # Blocks
@@ -127,7 +165,7 @@ class _Reader:
 
 def _require(condition: Any, problem: str) -> None:
     if not condition:
-        raise CodecError(f"a payload is not valid: {problem}")
+        raise CodecError(problem)
 
 
 def _quota(spec: CodecSpec, n: int) -> int:
@@ -135,10 +173,33 @@ def _quota(spec: CodecSpec, n: int) -> int:
     return share if n == BLOCK else max(share, min(n, SHORT_BLOCK_KEEPS))
 
 
+@cache
+def _longest_block(spec: CodecSpec, n: int) -> int:
+    """One that falls short of its quota can be the longer, since it also says how many values it has and where."""
+    if n == 0 or spec.exact:
+        return 4 * n
+    quota, longest = _quota(spec, n), 0
+    for kept in range(1, quota + 1):
+        marks = min(kept, n - kept)
+        rice = _rice_bits(n, marks)
+        bits = kept * spec.value_bits + (marks and marks * (rice + 1) + ((n - marks) >> rice))
+        longest = max(longest, 2 * (kept < quota) + -(-bits // 8))
+    return 2 + 2 * SCALE_COUNT[spec.value_bits] + longest
+
+
+def _select(block: Floats, quota: int) -> Ints:
+    """The positions of the largest normal magnitudes, ascending. Ties go to the lower position."""
+    keys = block.view(np.int32) & 0x7FFF_FFFF
+    floor = max(int(np.partition(keys, -quota)[-quota]), KEY_NORMAL)
+    (positions,) = (keys >= floor).nonzero()
+    if (spare := len(positions) - quota) > 0:
+        return np.delete(positions, np.flatnonzero(keys[positions] == floor)[-spare:])
+    return positions
+
+
 def _encode_block(spec: CodecSpec, block: Floats) -> bytes:
-    keys, quota = _keys_of(block), _quota(spec, len(block))
-    largest = np.argsort(-keys, kind="stable")[:quota]
-    positions = np.sort(largest[keys[largest] >= KEY_NORMAL])
+    quota = _quota(spec, len(block))
+    positions = _select(block, quota)
     if len(positions) == 0:
         return bytes(2)
     scales, codes = _quantise(block[positions], spec.value_bits)
@@ -149,23 +210,27 @@ def _encode_block(spec: CodecSpec, block: Floats) -> bytes:
     return (len(body) | HAS_COUNT * has_count).to_bytes(2, "little") + body
 
 
-def _decode_exact_block(reader: _Reader, n: int) -> tuple[Ints, Floats]:
-    values = np.frombuffer(reader.take(4 * n), np.float32)
-    _require((_keys_of(values) < KEY_INFINITE).all(), "a value is not finite")
-    return np.arange(n, dtype=np.int64), values
+def _decode_exact_block(reader: _Reader, n: int) -> Floats:
+    values = np.frombuffer(reader.take(4 * n), np.float32).copy()  # which aligns them
+    _require(np.isfinite(values).all(), BAD_VALUE)
+    return values
 
 
 def _decode_block(spec: CodecSpec, reader: _Reader, n: int) -> tuple[Ints, Floats]:
     header = reader.u16()
     if header == 0:
         return np.zeros(0, np.int64), np.zeros(0, np.float32)
-    body, count = _Reader(reader.take(header & ~HAS_COUNT)), _quota(spec, n)
+    length, count, scale_count = header & ~HAS_COUNT, _quota(spec, n), SCALE_COUNT[spec.value_bits]
+    _require((2 if header & HAS_COUNT else 0) <= length <= LARGEST_BODY, BAD_HEADER)
+    body = _Reader(reader.take(length))
     if header & HAS_COUNT:
         count = body.u16()
-        _require(0 < count < _quota(spec, n), "a block has an impossible count")
-    scales = [body.u16() for _ in range(SCALE_COUNT[spec.value_bits])]
+        _require(0 < count < _quota(spec, n), BAD_HEADER)
+    _require(16 * scale_count + count * spec.value_bits <= 8 * len(body.rest), BAD_HEADER)
+    scales = [body.u16() for _ in range(scale_count)]
     codes, bits = _from_bits(_bits_of(body.rest), count, spec.value_bits)
-    return _decode_positions(bits, n, count), _dequantise(scales, codes, spec.value_bits)
+    values = _dequantise(scales, codes, spec.value_bits)
+    return _decode_positions(bits, n, count), values
 
 
 # Values
@@ -192,10 +257,10 @@ def _mean_key(keys: Ints) -> int:
     return max(int(mean.view(np.uint32)), KEY_NORMAL)
 
 
-def _levels(scales: list[int], bits: int) -> tuple[np.float32, np.float32]:
-    """The first level and the step to the next."""
-    low, high = _floats_of(np.array(scales) << 16)
-    return low, (high - low) / np.float32(2 ** (bits - 1) - 1)
+def _levels(scales: list[int], bits: int) -> tuple[Floats, Floats]:
+    """The first level and the step to the next, each in an array of its own."""
+    low, high = _floats_of(np.array(scales) << 16).reshape(2, 1)
+    return low, exactly(np.divide, exactly(np.subtract, high, low), np.array([2 ** (bits - 1) - 1], np.float32))
 
 
 def _quantise(values: Floats, bits: int) -> tuple[list[int], Ints]:
@@ -212,7 +277,10 @@ def _quantise(values: Floats, bits: int) -> tuple[list[int], Ints]:
         return [low or high, max(low, high)], large.astype(np.int64) << 1 | signs
     scales = [int(keys.min()) >> 16, min((int(keys.max()) + 0xFFFF) >> 16, BF16_LARGEST)]
     first, step = _levels(scales, bits)
-    levels = ((np.abs(values) - first) / (step or np.float32("inf")) + np.float32(0.5)).astype(np.int64)
+    if scales[0] == scales[1]:
+        return scales, signs
+    steps = exactly(np.divide, exactly(np.subtract, np.abs(values), first), step)
+    levels = (steps + np.float32(0.5)).astype(np.int64)
     return scales, np.minimum(levels, 2 ** (bits - 1) - 1) << 1 | signs
 
 
@@ -220,14 +288,14 @@ def _dequantise(scales: list[int], codes: Ints, bits: int) -> Floats:
     if bits >= 16:
         values = _floats_of(codes << (32 - bits))
         keys = _keys_of(values)
-        _require(keys.min() >= KEY_NORMAL and keys.max() < KEY_INFINITE, "a value is out of range")
+        _require(keys.min() >= KEY_NORMAL and keys.max() < KEY_INFINITE, BAD_VALUE)
         return values
-    _require(KEY_NORMAL >> 16 <= scales[0] <= scales[-1] <= BF16_LARGEST, "a scale is out of range")
+    _require(KEY_NORMAL >> 16 <= scales[0] <= scales[-1] <= BF16_LARGEST, BAD_VALUE)
     if bits <= 2:
         sizes = _floats_of(np.array(scales)[codes >> 1] << 16)
     else:
         first, step = _levels(scales, bits)
-        sizes = first + (codes >> 1).astype(np.float32) * step
+        sizes = exactly(np.add, first, _times((codes >> 1).astype(np.float32), step))
     return np.where(codes & 1, -sizes, sizes)
 
 
@@ -239,25 +307,35 @@ def _bits_of(data: memoryview) -> Bits:
 
 
 def _to_bits(fields: Ints, width: int) -> Bits:
-    return (fields[:, None] >> np.arange(width) & 1).astype(np.uint8).ravel()
+    octets = fields.astype("<u4").view(np.uint8).reshape(-1, 4)
+    return np.unpackbits(octets, axis=1, count=width, bitorder="little").ravel()
 
 
 def _from_bits(bits: Bits, count: int, width: int) -> tuple[Ints, Bits]:
     """The leading fields, and the bits after them."""
-    _require(count * width <= len(bits), "a block ends early")
-    fields = bits[: count * width].reshape(count, width).astype(np.int64) << np.arange(width)
-    return fields.sum(axis=1), bits[count * width :]
+    _require(count * width <= len(bits), BAD_POSITIONS)
+    fields = bits[: count * width].reshape(count, width) @ (1 << np.arange(width, dtype=np.int64))
+    return fields, bits[count * width :]
 
 
 def _rice_bits(n: int, marks: int) -> int:
-    return next(bits for bits in range(16) if 12 * (2 * n - marks) <= (50 * marks) << bits)
+    """The smallest for which `12 * (2 * n - marks) <= (50 * marks) << bits`."""
+    return marks and ((12 * (2 * n - marks) - 1) // (50 * marks)).bit_length()
+
+
+def _differences(ascending: Ints, before: int) -> Ints:
+    """As np.diff with `prepend`, which takes several times as long on a short array."""
+    steps = ascending.copy()
+    steps[1:] -= ascending[:-1]
+    steps[:1] -= before
+    return steps
 
 
 def _encode_positions(positions: Ints, n: int) -> Bits:
     marks = positions if 2 * len(positions) <= n else np.delete(np.arange(n), positions)
     if len(marks) == 0:
         return np.zeros(0, np.uint8)
-    gaps, rice = np.diff(marks, prepend=-1) - 1, _rice_bits(n, len(marks))
+    gaps, rice = _differences(marks, -1) - 1, _rice_bits(n, len(marks))
     ends = np.cumsum((gaps >> rice) + 1)
     unary = np.zeros(ends[-1], np.uint8)
     unary[ends - 1] = 1
@@ -266,10 +344,10 @@ def _encode_positions(positions: Ints, n: int) -> Bits:
 
 def _decode_positions(bits: Bits, n: int, kept: int) -> Ints:
     count = min(kept, n - kept)
-    rice = _rice_bits(n, count) if count else 0
+    rice = _rice_bits(n, count)
     remainders, unary = _from_bits(bits, count, rice)
     ends = np.flatnonzero(unary) + 1
-    _require(len(ends) == count and len(unary) - ends.max(initial=0) < 8, "a block's positions do not fill it")
-    marks = np.cumsum(((np.diff(ends, prepend=0) - 1) << rice | remainders) + 1) - 1
-    _require((marks < n).all(), "a position lies outside its block")
+    _require(len(ends) == count and len(unary) - ends.max(initial=0) < 8, BAD_POSITIONS)
+    marks = np.cumsum(((_differences(ends, 0) - 1) << rice | remainders) + 1) - 1
+    _require((marks < n).all(), BAD_POSITIONS)
     return marks if count == kept else np.delete(np.arange(n), marks)

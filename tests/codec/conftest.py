@@ -18,7 +18,7 @@ def choose_backend(monkeypatch):
 
 @pytest.fixture(scope="module", params=FASTEST_FIRST)
 def each_backend(request):
-    if request.param not in available_backends():
+    if request.param not in (*available_backends(), "scalar"):  # without the C, the tests fail
         pytest.skip(f"this processor has no {request.param}")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SWARM_SIMD", request.param)

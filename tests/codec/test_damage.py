@@ -12,29 +12,24 @@ from tests.codec.cases import LOSSY, assert_same_bits, decode, examples, make, m
 pytestmark = pytest.mark.usefixtures("each_backend")
 
 
-def decoded_or_none(codec, payload):
-    try:
-        return decode(codec, payload)
-    except CodecError:
-        return None
-
-
 def assert_twin_agrees(codec, payload):
     """Returns whether the payload is valid."""
-    expected = decoded_or_none(Twin(codec.spec, codec.layout), payload)
-    if expected is None:
-        assert_refused(codec, payload)
+    try:
+        expected = decode(Twin(codec.spec, codec.layout), payload)
+    except CodecError as error:
+        assert_refused(codec, payload, f"a payload of {len(payload)} bytes is not valid {codec.spec}: {error}")
         return False
     assert np.isfinite(codec.check(payload).norm)
     assert_same_bits(decode(codec, payload), expected)
     return True
 
 
-def assert_refused(codec, payload):
+def assert_refused(codec, payload, message):
     into = np.zeros(codec.layout.size, np.float32)
     for call in (codec.check, lambda p: codec.add(p, into), lambda p: codec.assign(p, into)):
-        with pytest.raises(CodecError):
+        with pytest.raises(CodecError) as raised:
             call(payload)
+        assert str(raised.value) == message
 
 
 def small_message(spec):

@@ -41,6 +41,7 @@ def test_encode(message, flush, data):
     with flushing(flush):
         payload = payload_or_none(codec.encode, values, minus=minus, used=used)
     assert payload == payload_or_none(Twin(codec.spec, codec.layout).encode, values, minus=minus, used=used)
+    assert codec.capacity == Twin(codec.spec, codec.layout).capacity
 
 
 @examples(100)
@@ -78,6 +79,7 @@ def test_every_length_of_a_vector_tail(spec):
     codec = make(spec, *range(70), *range(200, 600, 10))
     values = np.random.default_rng(0).standard_t(2, codec.layout.size).astype(np.float32)
     assert codec.encode(values) == Twin(codec.spec, codec.layout).encode(values)
+    assert codec.capacity == Twin(codec.spec, codec.layout).capacity
 
 
 @examples(60)
