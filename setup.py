@@ -1,4 +1,4 @@
-"""Builds the native codec, and its CUDA module if it can. Everything else about the package is in pyproject.toml."""
+"""Builds the C codec and the CUDA codec, each if it can. Everything else about the package is in pyproject.toml."""
 
 import os
 import re
@@ -9,15 +9,25 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
-from setuptools.errors import CCompilerError, ExecError
+from setuptools.errors import CCompilerError, ExecError, PlatformError
 
 CUDA_MODULE = "swarm.codec._cuda"
 ARCHITECTURES = (60, 70, 75, 80, 90, 100, 120)  # code for one also runs on the later ones of its ten
 STRICT_FLOATS = ("--fmad=false", "--ftz=false", "--prec-div=true")
+WINDOWS = sys.platform == "win32"
+BUILD_ERRORS = (CCompilerError, ExecError, PlatformError, OSError)
 
-CUDA = os.environ.get("SWARM_CUDA") or "auto"
-if CUDA not in ("auto", "skip", "require"):
-    sys.exit(f"SWARM_CUDA is {CUDA!r}: use auto, skip or require")
+
+def wish(variable: str) -> str:
+    value = os.environ.get(variable) or "auto"
+    if value not in ("auto", "skip", "require"):
+        sys.exit(f"{variable} is {value!r}: use auto, skip or require")
+    return value
+
+
+NATIVE, CUDA = wish("SWARM_NATIVE"), wish("SWARM_CUDA")
+if CUDA == "require" and WINDOWS:
+    sys.exit("SWARM_CUDA is 'require', but the CUDA codec is not built on Windows: unset it")
 
 
 def find_nvcc() -> str | None:
@@ -26,7 +36,7 @@ def find_nvcc() -> str | None:
     return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
 
 
-NVCC = None if CUDA == "skip" else find_nvcc()
+NVCC = None if CUDA == "skip" or WINDOWS else find_nvcc()
 if CUDA == "require" and not NVCC:
     sys.exit("SWARM_CUDA is 'require', but there is no nvcc: put it on PATH, or set CUDA_HOME to its toolkit")
 
@@ -57,19 +67,36 @@ def library_dirs() -> list[str]:
 
 
 class BuildExtensions(build_ext):
+    def finalize_options(self) -> None:
+        super().finalize_options()
+        if WINDOWS and not self.compiler and shutil.which(os.environ.get("CC", "gcc")):
+            self.compiler = "mingw32"
+
+    def get_libraries(self, extension: Extension) -> list[str]:
+        """With mingw, setuptools would link the DLL of this Python alone, in place of the stable one."""
+        return [*extension.libraries, "python3"] if WINDOWS else super().get_libraries(extension)
+
     def build_extensions(self) -> None:
-        optional = [extension for extension in self.extensions if extension.name == CUDA_MODULE]
-        self.extensions = [extension for extension in self.extensions if extension.name != CUDA_MODULE]
-        super().build_extensions()
-        for extension in optional:
+        wanted, self.extensions = self.extensions, []
+        for extension in wanted:
+            build, choice, loss = (
+                (self.build_cuda, CUDA, "the CUDA codec is left out, so a CUDA worker will use the slower host codec")
+                if extension.name == CUDA_MODULE
+                else (self.build_native, NATIVE, "the C codec is left out, so swarm will use the slower one in numpy")
+            )
             try:
-                self.build_cuda(extension)
-            except (CCompilerError, ExecError, OSError) as error:
-                if CUDA == "require":
+                build(extension)
+            except BUILD_ERRORS as error:
+                if choice == "require":
                     raise
-                self.warn(f"the CUDA codec is left out, so a CUDA worker will use the slower host codec: {error}")
+                self.warn(f"{loss}: {error}")
             else:
                 self.extensions.append(extension)
+
+    def build_native(self, extension: Extension) -> None:
+        if self.compiler.compiler_type == "msvc":
+            raise PlatformError("MSVC cannot compile GNU C: put mingw-w64's gcc on PATH")
+        self.build_extension(extension)
 
     def build_cuda(self, extension: Extension) -> None:
         kernels = Path(self.build_temp, "topk.o")
@@ -83,7 +110,7 @@ class BuildExtensions(build_ext):
 
 
 setup(
-    cffi_modules=["csrc/build_ffi.py:ffi", *(["csrc/cuda/build_ffi.py:ffi"] if NVCC else [])],
+    cffi_modules=["csrc/build_ffi.py:ffi"] * (NATIVE != "skip") + ["csrc/cuda/build_ffi.py:ffi"] * bool(NVCC),
     cmdclass={"build_ext": BuildExtensions},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )
