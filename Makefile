@@ -6,7 +6,10 @@ NATIVE := setup.py $(wildcard csrc/*.c csrc/*.h csrc/*.py csrc/*.cu csrc/cuda/*.
 TOOLKIT := $(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc)
 NVCC_WHEELS := cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2
 
-.PHONY: install demo test cuda test-gpu lint simulate fuzz arm benchmarks clean
+# Work on swarm needs the C codec, so a failure to build it must not pass as a warning.
+export SWARM_NATIVE ?= require
+
+.PHONY: install demo test cuda test-gpu lint simulate fuzz arm windows installs benchmarks clean
 
 install: .venv/installed
 
@@ -55,6 +58,12 @@ fuzz:
 
 arm:
 	csrc/cross/run.sh
+
+windows:
+	csrc/cross/windows.sh
+
+installs:
+	$(PYTHON) tests/install/check.py
 
 # One at a time, on an idle machine. The last shapes links, which takes root. The plots replace those in the docs.
 benchmarks: install
