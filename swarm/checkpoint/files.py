@@ -1,7 +1,10 @@
 """Writing so that a crash leaves either the old or the new, and reading with plain errors."""
 
 import os
+import sys
+import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,6 +14,7 @@ import xxhash
 from swarm.errors import UsageError
 
 FORMAT_VERSION = 1
+_RENAME_WAITS_S = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
 
 T = TypeVar("T")
 
@@ -29,14 +33,34 @@ def sync(path: Path) -> None:
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
 
 
+def sync_descriptor(descriptor: int) -> None:
+    if sys.platform == "darwin":  # there, fsync stops at the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # a network file system may not have this
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
+def rename(old: Path, new: Path) -> None:
+    """Windows refuses while either is open, or a file in it is. A reader or a virus scanner soon lets go."""
+    for wait_s in _RENAME_WAITS_S:
+        with suppress(PermissionError):
+            old.replace(new)
+            return
+        time.sleep(wait_s)
+    old.replace(new)
+
+
 def publish(draft: Path, path: Path) -> None:
     sync(draft)
-    draft.replace(path)
+    rename(draft, path)
     sync(path.parent)
 
 

@@ -119,7 +119,7 @@ def save(capture: Capture, path: Path, tokenizer: Path | None = None) -> None:
                 files.sync(file)
         if path.exists():  # A directory cannot be renamed over another. `_listed` finds this name too.
             shutil.rmtree(replaced, ignore_errors=True)
-            path.rename(replaced)
+            files.rename(path, replaced)
         files.publish(draft, path)
     except OSError as error:
         raise SwarmError(f"cannot write the checkpoint {path}: {error.strerror or error}") from None
@@ -181,7 +181,7 @@ def newest_whole(run: RunDir, set_aside: bool = False) -> Path | None:
         for each in damaged if set_aside else ():
             aside = each.with_name(each.name + ".damaged")
             shutil.rmtree(aside, ignore_errors=True)
-            each.rename(aside)
+            files.rename(each, aside)
         return path
     if damaged:
         raise UsageError(f"every checkpoint in {run.checkpoints} is damaged: restore one, or use another --run-dir")
@@ -202,7 +202,10 @@ def prune(run: RunDir, keep: int) -> int:
     for path in listed[keep:]:
         doomed = files.draft_of(path)  # a crash must not leave half of it under its name
         shutil.rmtree(doomed, ignore_errors=True)
-        path.rename(doomed)
+        try:
+            path.rename(doomed)
+        except PermissionError as error:  # on Windows, while anybody reads it
+            log.warning("cannot remove %s before the next checkpoint: %s", path, error.strerror)
     for draft in run.checkpoints.glob(".*.draft"):
         shutil.rmtree(draft, ignore_errors=True)
     return min((_version(path) or 0 for path in listed[:keep]), default=0)

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle  # between our own child processes and us, as multiprocessing itself does
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -16,6 +15,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import distributed
 
@@ -198,7 +198,8 @@ def _exit_with_parent() -> None:
 
 def _join(store: str, rank: int, size: int, backend: str) -> None:
     """On loopback: gloo would listen on the host's address, where anybody could reach it."""
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    interfaces = psutil.net_if_addrs().items()
+    loopback = next((name for name, entries in interfaces if any(e.address == "127.0.0.1" for e in entries)), None)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
         os.environ.setdefault(variable, str(loopback))
     shared = distributed.FileStore(store, size)  # type: ignore[attr-defined]

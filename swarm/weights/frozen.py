@@ -97,10 +97,12 @@ def _keep(payload: Payload, path: Path) -> bool:
         draft.write_bytes(payload)
         draft.replace(path)
     except OSError as error:
+        with suppress(OSError):
+            draft.unlink()
+        if os.path.isfile(path):  # Windows does not replace the copy that another worker is reading
+            return True
         log.warning(
             "cannot keep the frozen weights in %s (%s); a restart fetches them again", path.parent, error.strerror
         )
-        with suppress(OSError):
-            draft.unlink()
         return False
     return True
