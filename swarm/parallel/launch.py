@@ -125,8 +125,7 @@ class _Ranks:
         found: dict[int, Any] = {}
         effect: BaseException | None = None
         waiting, deadline = list(self._processes), timeout and time.monotonic() + timeout
-        while waiting and (ready := wait(waiting, deadline and max(0.0, deadline - time.monotonic()))):
-            pipe: Any = ready[0]
+        while waiting and (pipe := self._next(waiting, deadline and max(0.0, deadline - time.monotonic()))):
             waiting.remove(pipe)
             found[self._processes[pipe][0]], error = self._read(pipe)
             if error and not is_loss_of_a_rank(error):
@@ -137,14 +136,19 @@ class _Ranks:
             raise effect
         return [found[rank] for rank in sorted(found)]
 
+    def _next(self, pipes: list[Connection], timeout: float | None) -> Connection | None:
+        """Of a rank that has answered or ended. On Windows, one that dies as it starts leaves its pipe open."""
+        signs: dict[Any, Connection] = {sign: p for p in pipes for sign in (p, self._processes[p][1].sentinel)}
+        return next((signs[sign] for sign in wait(list(signs), timeout)), None)
+
     def _read(self, pipe: Connection) -> tuple[Any, BaseException | None]:
         rank, process = self._processes[pipe]
-        try:
-            answer: tuple[Any, BaseException | None] = pickle.loads(pipe.recv_bytes())
-        except (EOFError, OSError):
-            process.join(_CAUSE_S)
-            return None, SwarmError(f"rank {rank} ended with status {process.exitcode}")
-        return answer
+        with suppress(EOFError, OSError):
+            if pipe.poll():
+                answer: tuple[Any, BaseException | None] = pickle.loads(pipe.recv_bytes())
+                return answer
+        process.join(_CAUSE_S)
+        return None, SwarmError(f"rank {rank} ended with status {process.exitcode}")
 
 
 def _rank(fn: Callable[[int], object], pipe: Connection, store: str, rank: int, size: int, backend: str) -> None:
