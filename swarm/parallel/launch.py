@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import pickle  # between our own child processes and us, as multiprocessing itself does
 import signal
-import socket
 import sys
 import tempfile
 import threading
@@ -16,6 +15,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
+import psutil
 import torch
 from torch import distributed
 
@@ -125,8 +125,7 @@ class _Ranks:
         found: dict[int, Any] = {}
         effect: BaseException | None = None
         waiting, deadline = list(self._processes), timeout and time.monotonic() + timeout
-        while waiting and (ready := wait(waiting, deadline and max(0.0, deadline - time.monotonic()))):
-            pipe: Any = ready[0]
+        while waiting and (pipe := self._next(waiting, deadline and max(0.0, deadline - time.monotonic()))):
             waiting.remove(pipe)
             found[self._processes[pipe][0]], error = self._read(pipe)
             if error and not is_loss_of_a_rank(error):
@@ -137,14 +136,19 @@ class _Ranks:
             raise effect
         return [found[rank] for rank in sorted(found)]
 
+    def _next(self, pipes: list[Connection], timeout: float | None) -> Connection | None:
+        """Of a rank that has answered or ended. On Windows, one that dies as it starts leaves its pipe open."""
+        signs: dict[Any, Connection] = {sign: p for p in pipes for sign in (p, self._processes[p][1].sentinel)}
+        return next((signs[sign] for sign in wait(list(signs), timeout)), None)
+
     def _read(self, pipe: Connection) -> tuple[Any, BaseException | None]:
         rank, process = self._processes[pipe]
-        try:
-            answer: tuple[Any, BaseException | None] = pickle.loads(pipe.recv_bytes())
-        except (EOFError, OSError):
-            process.join(_CAUSE_S)
-            return None, SwarmError(f"rank {rank} ended with status {process.exitcode}")
-        return answer
+        with suppress(EOFError, OSError):
+            if pipe.poll():
+                answer: tuple[Any, BaseException | None] = pickle.loads(pipe.recv_bytes())
+                return answer
+        process.join(_CAUSE_S)
+        return None, SwarmError(f"rank {rank} ended with status {process.exitcode}")
 
 
 def _rank(fn: Callable[[int], object], pipe: Connection, store: str, rank: int, size: int, backend: str) -> None:
@@ -198,7 +202,8 @@ def _exit_with_parent() -> None:
 
 def _join(store: str, rank: int, size: int, backend: str) -> None:
     """On loopback: gloo would listen on the host's address, where anybody could reach it."""
-    loopback = next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None)
+    interfaces = psutil.net_if_addrs().items()
+    loopback = next((name for name, entries in interfaces if any(e.address == "127.0.0.1" for e in entries)), None)
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if loopback else ():
         os.environ.setdefault(variable, str(loopback))
     shared = distributed.FileStore(store, size)  # type: ignore[attr-defined]
