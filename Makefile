@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
 HISTORIES ?= 100000
 FUZZ_SECONDS ?= 600
 NATIVE := setup.py $(wildcard csrc/*.c csrc/*.h csrc/*.py csrc/*.cu csrc/cuda/*.*)
@@ -9,7 +10,7 @@ NVCC_WHEELS := cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2
 # Work on swarm needs the C codec, so a failure to build it must not pass as a warning.
 export SWARM_NATIVE ?= require
 
-.PHONY: install demo test cuda test-gpu lint simulate fuzz arm windows installs benchmarks clean
+.PHONY: install demo test test-long machines docs cuda test-gpu lint simulate fuzz arm windows installs benchmarks clean
 
 install: .venv/installed
 
@@ -24,7 +25,16 @@ demo: install
 	$(BIN)/swarm sample runs/demo --prompt 'The class '
 
 test: install
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
+	$(PYTEST) -m 'not long'
+
+test-long: install
+	$(PYTEST) -m long
+
+machines: install
+	$(BIN)/python -m tests.machines
+
+docs: install
+	$(BIN)/python -m tests.manual.options
 
 # Fails unless the CUDA module compiles and loads. Where setup.py would find no nvcc, it fetches NVIDIA's wheels.
 ifeq ($(TOOLKIT),)
@@ -48,6 +58,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 	$(BIN)/lint-imports --no-cache
 
 simulate: install

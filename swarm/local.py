@@ -95,8 +95,7 @@ class LocalRun:
             link |= {"task": config.task, "log_level": "error" if config.log_level == "error" else "warning"}
             flags = [f"{flag(key)}={value}" for key, value in link.items() if value is not None]
             command = [sys.executable, "-m", "swarm.worker", join, *flags, *options.flags()]
-            # In a session of its own, so that Ctrl-C reaches only the coordinator, which ends the run in order.
-            return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+            return _start_apart(command)
         keywords = link | dataclasses.asdict(options)
         process = multiprocessing.get_context("spawn").Process(target=_work, args=(join, task, keywords))
         try:
@@ -120,6 +119,13 @@ class LocalRun:
             raise (UsageError if code == 2 else SwarmError)(
                 f"worker {name} exited with status {code}; see above for why"
             )
+
+
+def _start_apart(command: list[str]) -> subprocess.Popen[bytes]:
+    """So that Ctrl-C reaches only the coordinator, which ends the run in order."""
+    if sys.platform == "win32":
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP)
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
 def _devices(wanted: str | None, workers: int) -> list[str]:

@@ -5,7 +5,6 @@ lengths and a checksum, a MessagePack header, and the commit's payload.
 """
 
 import logging
-import os
 import re
 import struct
 from collections.abc import Iterator
@@ -50,7 +49,7 @@ class Journal:
             file = self._file = self._file or self._create(entry.progress.version - 1)
             file.writelines((_FRAME.pack(len(header), len(payload), _checksum(header, payload)), header, payload))
             file.flush()
-            os.fsync(file.fileno())
+            files.sync_descriptor(file.fileno())
         except OSError as error:
             raise SwarmError(
                 f"cannot write the journal in {self._folder}: {error.strerror}; mend that and start again to resume"

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from importlib import import_module
 from typing import NoReturn
@@ -12,6 +13,7 @@ from swarm.importing import uncollected
 
 
 def main(command: str | None = None) -> NoReturn:
+    _print_any_text()
     arguments = vars(build_parser().parse_args([command, *sys.argv[1:]] if command else None))
     module, _, function = arguments.pop("action").partition(":")
     atexit.register(gc.freeze)  # or the exit would search all of torch for garbage
@@ -25,3 +27,9 @@ def main(command: str | None = None) -> NoReturn:
     except (KeyboardInterrupt, BrokenPipeError):
         sys.exit(1)
     sys.exit(0)
+
+
+def _print_any_text() -> None:
+    """A model's words need not fit the locale. On Windows, that is what a pipe or a file would get."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")

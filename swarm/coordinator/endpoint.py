@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
+import re
 import shlex
+import sys
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -58,8 +60,8 @@ class Endpoint:
     def _directions(self) -> Iterator[str]:
         bound, public, file = self.router.address, self.join.address, self._run.join_file
         # From inside, a router's outer address often leads nowhere.
-        shortcut = "" if self._is_direct else f" --connect {shlex.quote(str(self.local))}"
-        here = f"swarm worker {shlex.quote(str(file))}{shortcut}{self._task_flag(as_given=True)}"
+        shortcut = "" if self._is_direct else f" --connect {_quoted(str(self.local))}"
+        here = f"swarm worker {_quoted(str(file))}{shortcut}{self._task_flag(as_given=True)}"
         yield f"listening on {bound}; add a worker here with: {here}"
         if public.is_loopback:
             yield "only this machine can reach it" + "; --bind 0.0.0.0:PORT admits others" * bound.is_loopback
@@ -78,7 +80,14 @@ class Endpoint:
         """Another machine has its copy of a task's file in a folder of its own."""
         if self._task is None:
             return ""
-        return f" --task {shlex.quote(self._task if as_given else os.path.basename(self._task))}"
+        return f" --task {_quoted(self._task if as_given else os.path.basename(self._task))}"
+
+
+def _quoted(word: str) -> str:
+    """For this system's shell. Windows' cmd knows only double quotes, which no path there can hold."""
+    if sys.platform == "win32":
+        return word if re.fullmatch(r"[\w.:/\\-]+", word) else f'"{word}"'
+    return shlex.quote(word)
 
 
 def _own_hosts() -> list[str]:

@@ -65,7 +65,7 @@ def leading(fn: Callable[[int], object], world_size: int, backend: str) -> Itera
 class _Ranks:
     def __init__(self, fn: Callable[[int], object], ranks: range, size: int, backend: str) -> None:
         self._start = fn, ranks, size, backend
-        self._processes: dict[Connection, tuple[int, Any]] = {}
+        self._processes: dict[Any, tuple[int, Any]] = {}  # by pipe, whose class differs on Windows
 
     def __enter__(self) -> "_Ranks":
         fn, ranks, size, backend = self._start
@@ -173,7 +173,7 @@ def _rank(fn: Callable[[int], object], pipe: Connection, store: str, rank: int, 
 @contextmanager
 def _deaf_to_ctrl_c() -> Iterator[None]:
     """A child inherits this, and so does not hear it during its imports. For us it is only put off."""
-    if not hasattr(signal, "pthread_sigmask"):
+    if sys.platform == "win32":
         yield
         return
     resource_tracker.ensure_running()  # its start would unblock the signal
