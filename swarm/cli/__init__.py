@@ -31,5 +31,5 @@ def main(command: str | None = None) -> NoReturn:
 
 def _print_any_text() -> None:
     """A model's words need not fit the locale. On Windows, that is what a pipe or a file would get."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8" if sys.platform == "win32" else None, errors="replace")

@@ -1,7 +1,6 @@
 """The commands that use a run's weights."""
 
 import json
-import sys
 from pathlib import Path
 
 from swarm import sampling, trained
@@ -23,9 +22,7 @@ def evaluate(run: str, task: str | None, step: int | None, as_json: bool) -> Non
 def sample(run: str, prompt: str, length: int, temperature: float, seed: int | None, step: int | None) -> None:
     with logging_to("warning"):
         text = sampling.sample(RunDir(run), prompt, length, temperature, seed, step)
-    encoding = sys.stdout.encoding or "utf-8"
-    shown = "".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text)  # no terminal escapes
-    print(shown.encode(encoding, errors="replace").decode(encoding))
+    print("".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text))  # no terminal escapes
 
 
 def export(run: str, out: str, merge: bool, dtype: str | None, step: int | None) -> None:

@@ -5,7 +5,6 @@ import logging
 import os
 import re
 import shlex
-import sys
 import socket
 import sys
 from collections.abc import Callable, Iterator

@@ -32,7 +32,7 @@ def contents(path):
 
 def command(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["swarm", *map(str, arguments)])
-    monkeypatch.setattr("swarm.cli.running._handle_signals", lambda handler: None)
+    monkeypatch.setattr("swarm.cli.signals._handle", lambda handler: None)
     with pytest.raises(SystemExit) as ended:
         cli.main()
     return ended.value.code
