@@ -221,6 +221,7 @@ class Verdict(_Worded, frozen=True):
     outcome: Literal["pending", "committed", "refused", "missing"]
     version: int | None = None
     reason: str = ""
+    start_over: bool = False  # as after a refusal, though it was committed
 
 
 class Pause(Message, frozen=True):

@@ -5,7 +5,7 @@ Invariants:
 - With overlap, at most one contribution is unanswered. The weights hold it, on top of the replica, until the commit
   that its verdict names takes it out again.
 - The weights hold no work that will not be credited: a refusal, or losing a lease that was begun, resets them. After
-  a refusal the lease under way starts again from its first sample.
+  a refusal, or a verdict that says to start over, the lease under way starts again from its first sample.
 
 A Sync is answered by whatever is missing and then by a Pause or a Resume. Until then nothing else is sent.
 """
@@ -208,7 +208,7 @@ class Membership:
         if verdict.outcome == "missing":
             return [Send(*self._unanswered)]
         self._committed_at = verdict.version
-        if verdict.outcome != "refused":
+        if verdict.outcome != "refused" and not verdict.start_over:
             return []
         self._unanswered = self._handed_in_at = None
         for work in self._work:

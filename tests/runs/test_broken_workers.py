@@ -80,6 +80,21 @@ def test_an_outsized_delta_is_clipped_not_refused(fleet, monkeypatch, caplog):
     assert "clipped a delta from broken: its norm is" in caplog.text
 
 
+@pytest.mark.parametrize("size", [1e7, 1e20], ids=["finite loss", "infinite loss"])
+def test_one_blow_up_of_a_workers_weights_counts_once(fleet, monkeypatch, caplog, size):
+    task, encode, calls = tasks.regression(), Trainer.encode, itertools.count()
+
+    def planted(trainer, *arguments):
+        if trainer._task is task and next(calls) == 1:
+            with trainer.model.editing() as weights:
+                weights += size * np.random.default_rng(0).normal(size=weights.size)
+        return encode(trainer, *arguments)
+
+    monkeypatch.setattr(Trainer, "encode", planted)
+    train_beside(fleet, task, {"mode": "delta"}).result(60)
+    assert caplog.text.count("clipped a delta from broken") == 1
+
+
 @modes
 def test_a_wrong_replica_is_replaced_by_a_snapshot(fleet, monkeypatch, caplog, mode):
     task, apply, calls = tasks.regression(), Trainer.apply, itertools.count()

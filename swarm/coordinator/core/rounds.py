@@ -39,6 +39,7 @@ class _Entry:
     arrived_at: float
     lag: float
     weight: float | None = None  # set when it is merged
+    is_gross: bool = False  # then so is what its worker has not sent yet, which would spoil the next ones
 
     @property
     def samples(self) -> int:
@@ -127,7 +128,7 @@ class Rounds:
             member.samples += entry.samples
             member.contributions += 1
             member.last_round, member.refused_in_a_row = self._roster.rounds, 0
-            member.verdict = Verdict(entry.loan.id, "committed", version)
+            member.verdict = Verdict(entry.loan.id, "committed", version, start_over=entry.is_gross)
             if entry.loan in member.loans:
                 member.loans.remove(entry.loan)
                 member.busy_since = now
@@ -170,7 +171,8 @@ class Rounds:
             self._merge(entry, size, count)
         elif self._rules.overlaps:
             log.warning("clipped a delta from %s: %s", member.name, what)
-            member.faults += excess > GROSS
+            entry.is_gross = excess > GROSS
+            member.faults += entry.is_gross
             self._merge(entry, size, count, clip=True)
         elif self.strikes.confirms(entry.loan.positions, member) or self._roster.caught_up() == [member]:
             self._merge(entry, size, count)
