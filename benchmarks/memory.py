@@ -20,7 +20,8 @@ import swarm
 from benchmarks import harness
 from swarm import extras
 from swarm.bus.messages import Commit, Lease
-from swarm.bus.plan import LlamaShape, Manifest, Plan, TextRecipe
+from swarm.bus.plan import Manifest, Plan
+from swarm.bus.recipe import LlamaShape, TextRecipe
 from swarm.data.corpus import Windows
 from swarm.optim import schedule
 from swarm.optim.inner import built_in

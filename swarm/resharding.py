@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from swarm.checkpoint import store
+from swarm.checkpoint import shelf, store
 from swarm.checkpoint.run_dir import RunDir
 from swarm.coordinator import placing
 from swarm.errors import UsageError
@@ -21,7 +21,7 @@ def reshard(run: RunDir, shards: int, placement_file: str | None = None) -> tupl
     run.record()
     run.claim()
     try:
-        if (found := store.newest_whole(run)) is None:
+        if (found := shelf.newest_whole(run)) is None:
             raise UsageError(f"{run.path} has no checkpoint yet, and starts on any number of ranks")
         return _reshard(found, shards, placement_file)
     finally:

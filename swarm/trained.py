@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint.newest import read_weights
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import layered

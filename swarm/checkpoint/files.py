@@ -38,6 +38,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+def sync_within(folder: Path) -> None:
+    for file in filter(Path.is_file, folder.rglob("*")):
+        sync(file)
+
+
 def sync_descriptor(descriptor: int) -> None:
     if sys.platform == "darwin":  # there, fsync stops at the drive's cache
         import fcntl

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from swarm.bus.plan import TextRecipe
-from swarm.checkpoint import store, tensors
+from swarm.bus.recipe import TextRecipe
+from swarm.checkpoint import shelf, store, tensors
 from swarm.checkpoint.journal import Journal
 from swarm.checkpoint.run_dir import RunDir
 from swarm.codec import Layout
@@ -30,11 +30,11 @@ def read_weights(path: Path, step: int | None = None) -> Weights:
     """`step` picks one of a run's checkpoints."""
     run = RunDir(path)
     if step is not None or store.is_sharded(path):
-        checkpoint = store.load(found := path if step is None else store.at_step(run, step))
+        checkpoint = store.load(found := path if step is None else shelf.at_step(run, step))
         return Weights(dict(checkpoint.model), checkpoint.record.recipe, found)
     if not run.record_file.is_file():
         file = path / store.MODEL_FILE if path.is_dir() else path
-    elif newest := store.newest_whole(run):
+    elif newest := shelf.newest_whole(run):
         return _with_journal(run, newest)
     elif not (file := run.final_model).exists():
         raise UsageError(f"{path} has no checkpoint yet; `swarm save` makes one while it runs")

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from swarm.bus.auth import Keys, Ticket
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint import files
 from swarm.checkpoint.lines import Lines
 from swarm.config import Config, absolute_name, weights_name

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint.borrowed import PIECE, Borrowed, Form
 from swarm.errors import UsageError
 

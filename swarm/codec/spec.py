@@ -6,6 +6,7 @@ from typing import Literal, Self
 from swarm.errors import UsageError
 
 BLOCK = 4096
+SHORT_BLOCK_KEEPS = 16  # values at the least, whatever the density
 VALUE_BITS = (1, 2, 4, 8, 16, 32)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from swarm.codec.denormals import exactly, single, widened
 from swarm.codec.layout import Contents, Flags, Floats, Layout
-from swarm.codec.spec import BLOCK, CodecSpec
+from swarm.codec.spec import BLOCK, SHORT_BLOCK_KEEPS, CodecSpec
 from swarm.errors import CodecError, NonFiniteError
 
 Ints = NDArray[np.int64]
@@ -23,7 +23,6 @@ Bits = NDArray[np.uint8]
 
 KEY_NORMAL, KEY_INFINITE, BF16_LARGEST = 0x0080_0000, 0x7F80_0000, 0x7F7F
 HAS_COUNT = 0x8000
-SHORT_BLOCK_KEEPS = 16
 SCALE_COUNT = {1: 1, 2: 2, 4: 2, 8: 2, 16: 0, 32: 0}
 LARGEST_BODY = 2 + 4 * BLOCK + BLOCK // 8
 BAD_HEADER = "a block has an impossible length or count"

@@ -4,7 +4,7 @@ import logging
 import os
 from typing import Any
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint.run_dir import stored_settings
 from swarm.checkpoint.store import Record
 from swarm.config import LLAMA_ONLY, SIZES, Config, hf_source, sizes, tokenizer_name

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from swarm.bus.messages import Commit
-from swarm.checkpoint import files, store
+from swarm.checkpoint import files, shelf, store
 from swarm.checkpoint.journal import Journal
 from swarm.checkpoint.lines import Lines
 from swarm.checkpoint.run_dir import RunDir, RunRecord, stored_settings
@@ -29,11 +29,11 @@ def recover(
     task: Task | None, config: Config, run: RunDir, journal: Journal, crew: Crew | None = None
 ) -> tuple[GlobalState, History, Path | None]:
     """The state, the latest commits for workers that return, and the checkpoint that is the run's newest."""
-    path = store.newest_whole(run, set_aside=True)
+    path = shelf.newest_whole(run, set_aside=True)
     checkpoint = store.load(path) if path else None
     if checkpoint and not checkpoint.record.progress.version and not any(journal.entries_after(0)):
         run.final_model.unlink(missing_ok=True)  # nothing was trained, so anything may change
-        store.prune(run, keep=0)
+        shelf.prune(run, keep=0)
         checkpoint = path = None
     if checkpoint:
         changes.report(run.record().settings if run.record_file.exists() else checkpoint.record.settings, config)
@@ -74,8 +74,7 @@ def _keep_tokenizer(job: Job, run: RunDir) -> None:
         shutil.rmtree(outdated, ignore_errors=True)
     if job.text and isinstance(job.text.tokenizer, HfTokenizer):
         job.text.tokenizer.save(draft)
-        for file in filter(Path.is_file, draft.rglob("*")):
-            files.sync(file)
+        files.sync_within(draft)
         files.publish(draft, run.tokenizer)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from swarm.checkpoint import files, store, tensors
+from swarm.checkpoint import files, shelf, store, tensors
 from swarm.checkpoint.journal import Journal
 from swarm.checkpoint.run_dir import RunDir
 from swarm.checkpoint.store import Capture
@@ -71,7 +71,7 @@ class Saver:
         store.save(capture, path, self._run.tokenizer if elsewhere else None)
         if elsewhere is None:
             self.newest = path
-            self._journal.drop_before(store.prune(self._run, self._state.config.keep_checkpoints))
+            self._journal.drop_before(shelf.prune(self._run, self._state.config.keep_checkpoints))
         log.info("saved %s", path)
         self._emit(CheckpointEvent(path=str(path), step=progress.step, version=progress.version))
         return path

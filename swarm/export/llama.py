@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swarm.bus.plan import Origin
+from swarm.bus.recipe import Origin
 from swarm.checkpoint import casts, tensors
 from swarm.checkpoint.published import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
 from swarm.data.hf_tokenizer import HfTokenizer

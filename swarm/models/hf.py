@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from swarm import extras
-from swarm.bus.plan import HfModel, Lora
+from swarm.bus.recipe import HfModel, Lora
 from swarm.errors import UsageError, first_line
 
 _ALL_LINEAR = "all-linear"

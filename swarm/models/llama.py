@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from swarm.bus.plan import LlamaShape
+from swarm.bus.recipe import LlamaShape
 from swarm.models.recomputing import recomputed
 
 _INIT_STD = 0.02

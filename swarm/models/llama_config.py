@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from swarm.bus.plan import LlamaShape, Origin, RopeScaling
+from swarm.bus.recipe import LlamaShape, Origin, RopeScaling
 from swarm.errors import UsageError
 from swarm.fields import Count
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from swarm import codec
 from swarm.codec import CodecSpec
 from swarm.codec.layout import Flags, Floats
+from swarm.codec.spec import SHORT_BLOCK_KEEPS
 from swarm.config import DEFAULT_OUTER_MOMENTUM
 from swarm.optim.turn import Taker, Turn
 from swarm.weights.flat import FlatModel
@@ -23,7 +24,6 @@ from swarm.weights.flat import FlatModel
 _MOST_FADE = 0.2
 _FADE_BY_DENSITY = 7.0
 _CAUTION = 0.03  # added to the likeness, so that no number of workers gives a rate above 33
-_LEAST_KEPT = 16  # of a short block, by the codec
 
 
 class Movement(NamedTuple):
@@ -107,7 +107,7 @@ class OuterRule:
         values = torch.from_numpy(movement.values[self._model.layout.span(index)])
         apart, together = movement.squares[index] * movement.weight, float(values @ values)
         spread = max(1.0, apart / together) if together else present
-        density = min(1.0, max(self._density, _LEAST_KEPT / max(1, len(values))))
+        density = min(1.0, max(self._density, SHORT_BLOCK_KEEPS / max(1, len(values))))
         return derived_rate(spread, present, part, density)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from swarm.bus.messages import Ranges
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.config import FINE_TUNING_RATE, TEXT_ONLY, Config, is_given
 from swarm.data.order import sample_indices
 from swarm.errors import UsageError

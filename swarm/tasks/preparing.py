@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from swarm.bus.plan import HfModel, LlamaShape, Lora, TextRecipe
+from swarm.bus.recipe import HfModel, LlamaShape, Lora, TextRecipe
 from swarm.config import Config, absolute_name, hf_source, sizes, tokenizer_name
 from swarm.data import prepared
 from swarm.data.corpus import built_in_text

@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec.structs import astuple
 
-from swarm.bus.plan import LlamaShape, RopeScaling
+from swarm.bus.recipe import LlamaShape, RopeScaling
 from swarm.config import LLAMA_ONLY, SIZES, Config, head_sizes, rope_numbers, sizes
 from swarm.errors import UsageError
 from swarm.fields import flag

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.config import Config
 from swarm.data.corpus import Conversations, Windows
 from swarm.data.prepared import Corpus

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from swarm.bus.plan import LlamaShape, Origin, TextRecipe
+from swarm.bus.recipe import LlamaShape, Origin, TextRecipe
 from swarm.checkpoint import casts, store
 from swarm.checkpoint.newest import Weights, read_weights
 from swarm.checkpoint.published import CONFIG_FILE, Published, Shards

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from swarm.bus.messages import Payload
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.data.corpus import Conversations, Windows
 from swarm.data.tokenizers import token_dtype
 from swarm.models import hf

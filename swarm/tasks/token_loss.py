@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.models import hf
 from swarm.models.recomputing import recomputed
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from swarm.bus.plan import TextRecipe
+from swarm.bus.recipe import TextRecipe
 from swarm.errors import UsageError
 from swarm.fields import flag
 from swarm.models.llama import Llama

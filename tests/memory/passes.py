@@ -6,7 +6,7 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from swarm.bus.plan import HfModel, LlamaShape, Lora, RopeScaling, TextRecipe
+from swarm.bus.recipe import HfModel, LlamaShape, Lora, RopeScaling, TextRecipe
 from swarm.options import Options
 from swarm.tasks.text import text_task
 from swarm.worker import fitting

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from swarm.bus.auth import Ticket
-from swarm.checkpoint import store
+from swarm.checkpoint import shelf, store
 from swarm.checkpoint.run_dir import RunDir
 from tests import tasks
 from tests.harness import FOREVER, metrics, until
@@ -124,7 +124,7 @@ def test_a_signal_stops_the_run_with_a_checkpoint_and_no_orphans(shell, number, 
     children = psutil.Process(run.pid).children()
     run.send_signal(number)
     assert "stopped at step" in run.ends()
-    assert store.load(store.newest_whole(RunDir(shell.run_dir))).record.progress.version == len(metrics(shell.run_dir))
+    assert store.load(shelf.newest_whole(RunDir(shell.run_dir))).record.progress.version == len(metrics(shell.run_dir))
     assert children and not orphans(children)
 
 

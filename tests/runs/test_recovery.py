@@ -8,7 +8,7 @@ import pytest
 
 import swarm
 from swarm.bus.auth import Ticket
-from swarm.checkpoint import store
+from swarm.checkpoint import shelf
 from swarm.checkpoint.journal import Journal
 from tests import tasks
 from tests.harness import FOREVER, metrics, until
@@ -111,4 +111,4 @@ def test_a_run_directory_that_is_copied_elsewhere_resumes_there(fleet, tmp_path)
         assert moved._server.state.stamp == coordinator._server.state.stamp
         fleet.add(tasks.regression(), join=copy / "join.txt")  # at a new port, since the old one is taken here
         until(lambda: moved.status().version > before.version)
-    assert store.newest_whole(moved._server.run).is_relative_to(copy)
+    assert shelf.newest_whole(moved._server.run).is_relative_to(copy)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import swarm
-from swarm.checkpoint import store, trees
+from swarm.checkpoint import shelf, store, trees
 from swarm.checkpoint.run_dir import RunDir
 from swarm.estimate import estimate
 from swarm.optim import schedule
@@ -42,7 +42,7 @@ def test_a_resume_is_exact_and_bf16_weights_have_an_fp32_master(fleet, tmp_path)
         fleet.start(task, run_dir=run_dir, steps=steps, **LBFGS)
         fleet.add(task, micro_batch=made.SAMPLES)  # bf16 sums depend on how a batch is split
         fleet.finish()
-    ours, theirs = (store.load(store.newest_whole(RunDir(each))) for each in (fleet.run_dir, tmp_path / "unbroken"))
+    ours, theirs = (store.load(shelf.newest_whole(RunDir(each))) for each in (fleet.run_dir, tmp_path / "unbroken"))
     assert_same(ours.shards[0].tensors, theirs.shards[0].tensors)
     kept, losses = ours.record.state["optimizer"], [line["loss"] for line in metrics(fleet.run_dir)]
     assert kept == theirs.record.state["optimizer"]

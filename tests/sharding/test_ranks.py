@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import swarm
-from swarm.checkpoint import store
+from swarm.checkpoint import shelf, store
 from swarm.checkpoint.run_dir import RunDir
 from swarm.cli import control
 from swarm.resharding import reshard
@@ -40,7 +40,7 @@ def by_hand(tmp_path):
 
 
 def newest(run_dir):
-    return store.load(store.newest_whole(RunDir(run_dir)))
+    return store.load(shelf.newest_whole(RunDir(run_dir)))
 
 
 @pytest.mark.long

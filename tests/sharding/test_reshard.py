@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import swarm
 from swarm import cli, sampling, trained
-from swarm.checkpoint import files, store, tensors
+from swarm.checkpoint import files, shelf, store, tensors
 from swarm.checkpoint.newest import read_weights
 from swarm.checkpoint.run_dir import RunDir
 from swarm.export import export
@@ -69,7 +69,7 @@ def test_every_use_of_a_checkpoint_takes_a_sharded_one(fleet, tmp_path, monkeypa
     assert uses("after") == before
     assert_same(*(load_file(tmp_path / name / "model.safetensors") for name in ("before", "after")))
     for option in ("init_from", "resume_from"):
-        start = {"run_dir": tmp_path / option, option: store.newest_whole(run), "validation_fraction": 0.01}
+        start = {"run_dir": tmp_path / option, option: shelf.newest_whole(run), "validation_fraction": 0.01}
         with fleet.start(None, **TINY_GPT | start) as coordinator:
             assert coordinator.status().step == step * (option == "resume_from")
             assert_same(store.load(coordinator.save()).model, weights)
@@ -107,7 +107,7 @@ def test_a_kill_at_any_moment_leaves_a_whole_checkpoint_that_can_be_resharded(tm
         patch.setattr(tensors, "write", copying(tensors.write))
         patch.setattr(files, "sync", copying(files.sync))
         reshard(run, 3)
-    found = [store.newest_whole(killed) for killed in moments]
+    found = [shelf.newest_whole(killed) for killed in moments]
     assert {(each.suffix, store.load(each).placement.ranks) for each in found} == {("", 2), (".replaced", 2), ("", 3)}
     for killed in moments:
         again, _ = reshard(killed, 2)
@@ -141,7 +141,7 @@ def test_a_damaged_shard_is_noticed_and_the_checkpoint_before_is_used(tmp_path, 
     (run, older), (_, newer) = saved(tmp_path), saved(tmp_path)
     reshard(run, 2)
     (newer / "shard_1.safetensors").write_bytes((newer / "shard_0.safetensors").read_bytes())
-    assert store.newest_whole(run) == older
+    assert shelf.newest_whole(run) == older
     assert "shard_1.safetensors is missing, cut short or altered" in caplog.text
 
 

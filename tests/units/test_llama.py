@@ -10,7 +10,7 @@ import transformers
 from torch.nn import functional
 
 import swarm
-from swarm.bus.plan import LlamaShape, RopeScaling
+from swarm.bus.recipe import LlamaShape, RopeScaling
 from swarm.checkpoint.published import Published
 from swarm.config import weights_name
 from swarm.models import llama_config, llama_sampling
