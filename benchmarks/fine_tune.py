@@ -69,7 +69,7 @@ def compare(name: str, settings: dict[str, Any], folder: Path) -> Row:
         "one process": round(after, 4),
         "swarm": round(summary.validation_loss, 4),
         "of its gain, %": round(100 * (before - summary.validation_loss) / (before - after)),
-        "times fewer bytes": round(summary.bytes_saved),
+        "times fewer bytes": round(summary.bytes_saved_ratio),
         "exported logits differ by": f"{max(errors):.0e}",
     }
 

@@ -100,7 +100,7 @@ class Peer:
             DiLoCo(manager, [self.model], self.optimizer, nesterov, local_steps, pin_memory=False, **buckets)
         )
 
-    def powersgd_bytes_saved(self) -> float:
+    def powersgd_bytes_saved_ratio(self) -> float:
         """Two thin factors for each matrix, and vectors whole, against every parameter."""
         shapes = [parameter.shape for parameter in self.model.parameters()]
         sent = sum(POWERSGD_RANK * sum(shape) if len(shape) == 2 else shape.numel() for shape in shapes)

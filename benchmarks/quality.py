@@ -59,7 +59,7 @@ def peer_run(side: str, settings: dict[str, Any]) -> Row:
         pass
     if side == "PowerSGD":
         distributed.destroy_process_group()
-    saved = peer.powersgd_bytes_saved() if side == "PowerSGD" else 1
+    saved = peer.powersgd_bytes_saved_ratio() if side == "PowerSGD" else 1
     return {"validation loss": peer.validation_loss(), "times fewer bytes": saved}
 
 

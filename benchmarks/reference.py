@@ -23,7 +23,7 @@ def train(data: str, workers: int, replace_every: int | None = None, **settings:
         summary = run.coordinator.wait()
     return {
         "validation loss": round(summary.validation_loss or float("nan"), 4),
-        "times fewer bytes": round(summary.bytes_saved),
+        "times fewer bytes": round(summary.bytes_saved_ratio),
         "rounds": summary.version,
         "seconds": round(time.monotonic() - started_at),
     }

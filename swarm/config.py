@@ -4,11 +4,12 @@ import math
 import os
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from difflib import get_close_matches
-from typing import Annotated, Any, Literal
+from functools import wraps
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Meta
 
@@ -16,6 +17,7 @@ from swarm.address import Address
 from swarm.codec.spec import CodecSpec
 from swarm.errors import UsageError
 from swarm.fields import Count, Fraction, Natural, NonNegative, Positive, convert, flag, option
+from swarm.options import Options
 
 DASHBOARD = "127.0.0.1:8600"
 _LOCAL_STEPS = 10
@@ -39,7 +41,24 @@ _ALTERNATIVES = (
 _DEFAULT_CODECS = {"delta": ("topk:0.03:2", "topk:0.1:2"), "gradient": ("topk:0.1:16", "dense:2")}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 
+_T = TypeVar("_T")
 
+
+def _noting_names(kind: type[_T]) -> type[_T]:
+    """Has instances keep which keywords they were made with, which `named` reads."""
+    generated = kind.__init__
+
+    @wraps(generated)
+    def initialise(self: _T, **settings: Any) -> None:
+        _check_known(settings)
+        generated(self, **settings)
+        vars(self)["_named"] = tuple(settings)
+
+    kind.__init__ = initialise  # type: ignore[method-assign, assignment]
+    return kind
+
+
+@_noting_names
 @dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything that shapes a run. `None` means that swarm derives the value, as the field's help says."""
@@ -56,11 +75,13 @@ class Config:
     context: Count | None = option(None, "what", "N", "tokens in a sample (64; for a Hugging Face model 512)")
     lora_rank: Count | None = option(None, "what", "N", "train only adapters of this rank on a Hugging Face model")
     lora_alpha: Positive | None = option(None, "what", "X", "adapters are scaled by this over the rank (2 x rank)")
-    lora_targets: Sequence[str] = option((), "what", "LAYER", "such as q_proj v_proj (every linear one but the head)")
+    lora_targets: Sequence[str] = option(
+        (), "what", "LAYER", "layers to adapt, such as q_proj v_proj (every linear one but the head)"
+    )
     data: Sequence[str] = option(
         (), "what", "PATH", "files, folders or patterns of text, JSONL, CSV, Parquet or tokens (Python's help topics)"
     )
-    text_column: str | None = option(None, "what", "NAME", "of the text or the messages in a table, if it is not plain")
+    text_column: str | None = option(None, "what", "NAME", "the column of a table that has the text or the messages")
     tokenizer: str | None = option(
         None, "what", "char|byte|hf:NAME_OR_DIR", "how text becomes tokens (char; for a Hugging Face model its own)"
     )
@@ -127,7 +148,9 @@ class Config:
     up_codec: str | None = option(
         None, "exchange", "CODEC", "none, topk:DENSITY:BITS or dense:BITS (topk:0.03:2; gradient mode topk:0.1:16)"
     )
-    down_codec: str | None = option(None, "exchange", "CODEC", "for commits (topk:0.1:2; gradient mode dense:2)")
+    down_codec: str | None = option(
+        None, "exchange", "CODEC", "the same, from the coordinator to workers (topk:0.1:2; gradient mode dense:2)"
+    )
     outer_lr: Positive | None = option(None, "exchange", "X", "a fixed outer rate, as in DiLoCo (derived each round)")
     outer_momentum: Fraction = option(DEFAULT_OUTER_MOMENTUM, "exchange", "X", "the outer Nesterov momentum")
     quorum: Count | None = option(None, "exchange", "N", "close a round at N contributions; 1 is asynchronous")
@@ -139,7 +162,7 @@ class Config:
     rejoin: bool = option(True, "fleet", "", "let a newcomer take over the name of a live worker")
 
     checkpoint_every: Count | str = option("10m", "upkeep", "STEPS|TIME", "steps, or a time such as 90s, 10m or 2h")
-    keep_checkpoints: Count = option(3, "upkeep", "N", "how many to keep")
+    keep_checkpoints: Count = option(3, "upkeep", "N", "how many checkpoints to keep")
     dashboard: str | None = option(
         None, "upkeep", "[HOST:PORT]", f"serve a page and /metrics, by default on {DASHBOARD}"
     )
@@ -165,8 +188,21 @@ class Config:
 _TYPES = typing.get_type_hints(Config, include_extras=True)
 
 
+def named(config: Config) -> dict[str, Any]:
+    """The settings that its maker wrote out, even if they are the defaults."""
+    return {name: getattr(config, name) for name in vars(config)["_named"]}
+
+
 def is_given(config: Config, name: str) -> bool:
     return bool(getattr(config, name) != getattr(Config, name))
+
+
+def _check_known(names: Iterable[str]) -> None:
+    for name in (name for name in names if name not in _TYPES):
+        if name == "workers" or name in {each.name for each in fields(Options)}:
+            raise UsageError(f"{name} is no setting of the run: give it as {flag(name)}, or to swarm.train")
+        hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, _TYPES, 1))
+        raise UsageError(f"there is no setting {name!r}{hint}")
 
 
 def _check_names(config: Config) -> None:
@@ -202,7 +238,7 @@ def _check_combinations(config: Config) -> None:
 def _check_shape(config: Config) -> None:
     if config.rope_scaling is not None:
         rope_numbers(config.rope_scaling)
-    if config.model != "llama" or not (config.init_from or config.resume_from):  # or the weights may bring the rest
+    if not (config.init_from or config.resume_from):  # or the weights may bring the rest
         head_sizes(config)
 
 
@@ -298,9 +334,7 @@ def layered(*layers: Mapping[str, Any]) -> Config:
     """
     settings: dict[str, Any] = {}
     for layer in layers:
-        for name in layer.keys() - _TYPES.keys():
-            hint = "".join(f"; did you mean {near}?" for near in get_close_matches(name, _TYPES, 1))
-            raise UsageError(f"there is no setting {name!r}{hint}")
+        _check_known(layer)
         replaced = {name for names in _ALTERNATIVES if layer.keys() & names for name in names}
         settings = {name: value for name, value in settings.items() if name not in replaced} | dict(layer)
     return Config(**{name: value for name, value in settings.items() if value not in ("", [""])})

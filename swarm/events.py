@@ -44,7 +44,7 @@ class CommitEvent(Struct, frozen=True, kw_only=True):
     dense_bytes: int  # what fp32 gradients up and weights down, for every worker at every step, would have taken
 
     @property
-    def bytes_saved(self) -> float:
+    def bytes_saved_ratio(self) -> float:
         return _times_fewer(self)
 
 
@@ -125,7 +125,7 @@ class Status(Struct, frozen=True, kw_only=True):
     validation_perplexity: float | None = None  # for the built-in text task
     seconds: float = 0.0
     remaining_s: float | None = None
-    bytes_saved: float | None = None
+    bytes_saved_ratio: float | None = None
     warnings: tuple[str, ...] = ()
 
     def worker(self, name: str) -> WorkerStatus:
@@ -149,7 +149,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     validation_perplexity: float | None = None  # for the built-in text task
 
     @property
-    def bytes_saved(self) -> float:
+    def bytes_saved_ratio(self) -> float:
         return _times_fewer(self)
 
 

@@ -37,6 +37,8 @@ def train(task: Task | str | None = None, config: Config | None = None, workers:
 
     `task` is a name as for `--task`, a Task that can be sent to spawned processes, or None for what `config` describes.
     """
+    for name in options.keys() & {each.name for each in dataclasses.fields(Config)}:
+        raise UsageError(f"{name} is a setting of the run: give it to swarm.Config")
     with LocalRun(*split_task(task, config), workers, Options(**options)) as run:
         return run.wait()
 

@@ -33,9 +33,10 @@ class TextModel(NamedTuple):
         return ends if end is None or end in ends else [*ends, end]
 
 
-def evaluate(run: RunDir, task: str | None, step: int | None = None) -> float:
+def evaluate(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> float:
+    """The task and the paths of the data, where given, replace the run's."""
     record = run.record()
-    config = layered(record.settings, {"task": task} if task else {})
+    config = layered(record.settings, {name: value for name, value in {"task": task, **paths}.items() if value})
     if record.recipe is None and config.task is None:
         raise UsageError(f"{run.path} trained a Task that was given in Python: name it with --task")
     job = Job.build(None, config, record.recipe, run.tokenizer)

@@ -1,5 +1,6 @@
 """Runs inside the test's process."""
 
+import dataclasses
 import json
 import threading
 import time
@@ -69,7 +70,7 @@ class Fleet:
 
     def start(self, task, **settings):
         defaults = {"run_dir": self.run_dir, "steps": 60, "batch_size": 12, "lr": 1e-2, "local_steps": 4}
-        self.config = swarm.Config(**defaults | settings)
+        self.config = dataclasses.replace(swarm.Config(**defaults | settings))  # all named: a resume inherits none
         self.coordinator = swarm.Coordinator(task, self.config)
         self.events = {name: [] for name in ("join", "leave", "commit", "checkpoint")}
         for name, events in self.events.items():

@@ -212,7 +212,8 @@ class Dealer(Pump):
                 self._poller.unregister(each)
                 each.close(0)
         if self._channel:
-            log.warning("lost the coordinator at %s: %s; dialling again", self._ticket.address, cause)
+            if self._patience.again_s:
+                log.warning("lost the coordinator at %s: %s; dialling again", self._ticket.address, cause)
             self._emit(Disconnected(self._channel.unfinished()))
             self._down_since, self._explained = now, True
         self._sockets = self._channel = self._beat_at = None

@@ -35,6 +35,12 @@ class Lines:
             file.truncate(end)
         return last
 
+    def at(self, version: int) -> bytes | None:
+        if not self._path.exists():
+            return None
+        with self._path.open("rb") as file:
+            return next((raw for raw in file if _version(raw) == version), None)
+
     def last(self) -> bytes | None:
         if not self._path.exists():
             return None

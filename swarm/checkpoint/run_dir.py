@@ -13,11 +13,12 @@ from swarm.bus.auth import Keys, Ticket
 from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint import files
 from swarm.checkpoint.lines import Lines
-from swarm.config import Config, absolute_name, weights_name
+from swarm.config import Config, absolute_name, layered, least_local_steps, weights_name
 from swarm.errors import UsageError
 from swarm.events import CommitEvent, Status, before_any_commit
 from swarm.task import absolute_task_spec
 
+CHECKPOINT_RECORD = "checkpoint.json"
 _LOCK_WAIT_S = 3.0  # `swarm status` takes the lock for a moment, and a stopping run holds it a little longer
 
 
@@ -98,6 +99,11 @@ class RunDir:
 
     def record(self) -> RunRecord:
         if not self.record_file.is_file():
+            if (self.path / CHECKPOINT_RECORD).is_file():
+                raise UsageError(
+                    f"{self.path} is a checkpoint, not a run directory: name its run and give --step, "
+                    "or make a run of it with swarm train --resume-from"
+                )
             raise UsageError(f"{self.path} is not a run directory: it has no {self.record_file.name}")
         return files.read_json(self.record_file, RunRecord, versioned=True)
 
@@ -106,7 +112,7 @@ class RunDir:
         record = self.record()
         if self.status_file.exists():
             return files.read_json(self.status_file, Status)
-        line = Lines(self.metrics_file).last()
+        line, config = Lines(self.metrics_file).last(), layered(record.settings)
         last = msgspec.json.decode(line, type=CommitEvent) if line else before_any_commit(lr=0.0)
         saved = [path for path in self.checkpoints.glob("step_*") if not path.suffix]
         newest = max(saved, key=lambda path: path.stat().st_mtime, default=None)
@@ -123,8 +129,9 @@ class RunDir:
             waiting_for=None,
             last_checkpoint=None if newest is None else str(newest),
             workers=(),
+            local_steps=least_local_steps(config) if config.mode == "delta" else 1,
             seconds=last.seconds,
-            bytes_saved=last.bytes_saved or None,
+            bytes_saved_ratio=last.bytes_saved_ratio or None,
         )
 
     def access(self) -> Access | None:

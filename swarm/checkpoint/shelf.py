@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from swarm.checkpoint import files, store
-from swarm.checkpoint.run_dir import RunDir
+from swarm.checkpoint.run_dir import CHECKPOINT_RECORD, RunDir
 from swarm.errors import UsageError
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,6 @@ def _listed(run: RunDir) -> Iterator[Path]:
 
 def _version(path: Path) -> int | None:
     try:
-        return files.read_json(path / store.RECORD_FILE, store.Record).progress.version
+        return files.read_json(path / CHECKPOINT_RECORD, store.Record).progress.version
     except UsageError:
         return None

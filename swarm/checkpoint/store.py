@@ -15,7 +15,8 @@ from swarm.bus.plan import Manifest, SampleMark
 from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint import files, shards, tensors
 from swarm.checkpoint.borrowed import Borrowed
-from swarm.checkpoint.run_dir import RunDir
+from swarm.checkpoint.lines import Lines
+from swarm.checkpoint.run_dir import CHECKPOINT_RECORD, RunDir
 from swarm.checkpoint.shards import OneByOne, Sharding, selection
 from swarm.errors import SwarmError, UsageError
 from swarm.events import CommitEvent
@@ -25,7 +26,6 @@ from swarm.sharding.states import Lazy, State, recut
 MODEL_FILE = "model.safetensors"
 _UNTRAINED_FILE = "untrained.safetensors"  # in its place, beside shards
 _STATE_FILE = "state.safetensors"
-RECORD_FILE = "checkpoint.json"
 TOKENIZER = "tokenizer"
 
 
@@ -100,8 +100,21 @@ def check_replaceable(path: Path) -> None:
     if path.exists():
         names = {path.name} if path.is_file() else {entry.name for entry in path.iterdir()}
         sharded = {_UNTRAINED_FILE, *map(shards.file_name, range(len(names - {TOKENIZER}) - 3))}
-        if names and names - {TOKENIZER} not in ({_STATE_FILE, RECORD_FILE, *own} for own in ({MODEL_FILE}, sharded)):
+        if names and names - {TOKENIZER} not in (
+            {_STATE_FILE, CHECKPOINT_RECORD, *own} for own in ({MODEL_FILE}, sharded)
+        ):
             raise UsageError(f"{path} exists and is not a checkpoint alone: choose a new directory")
+
+
+def check_same_run(path: Path, run: RunDir, manifest: Manifest) -> None:
+    """A checkpoint at `path` must be from this run's past, which the loss of its last commit shows."""
+    if not (path / CHECKPOINT_RECORD).exists():
+        return
+    found = files.read_json(path / CHECKPOINT_RECORD, Record, versioned=True)
+    line = Lines(run.metrics_file).at(found.progress.version)
+    loss = msgspec.json.decode(line, type=CommitEvent).loss if line else None
+    if (found.manifest, found.progress.loss) != (manifest, loss):
+        raise UsageError(f"{path} holds a checkpoint of another run: remove it, or choose a new directory")
 
 
 def save(capture: Capture, path: Path, tokenizer: Path | None = None) -> None:
@@ -132,7 +145,7 @@ def _write(capture: Capture, folder: Path) -> None:
     for name in names:
         files.sync(folder / name)
     digests = {name: files.file_digest(folder / name) for name in sorted(names)}
-    files.write_json(folder / RECORD_FILE, msgspec.structs.replace(capture.record, digests=digests))
+    files.write_json(folder / CHECKPOINT_RECORD, msgspec.structs.replace(capture.record, digests=digests))
 
 
 def load(path: Path) -> Checkpoint:
@@ -147,23 +160,25 @@ def load(path: Path) -> Checkpoint:
         placement = Placement(shapes, len(held), record.sharding.pieces)
         return Checkpoint(record, shards.whole_model(held, placement, model), state, placement, held)
     except PlacementError as error:
-        raise UsageError(f"{path / RECORD_FILE} is damaged: {error}") from None
+        raise UsageError(f"{path / CHECKPOINT_RECORD} is damaged: {error}") from None
 
 
 def is_sharded(path: Path) -> bool:
-    return (path / RECORD_FILE).is_file() and not (path / MODEL_FILE).exists()
+    return (path / CHECKPOINT_RECORD).is_file() and not (path / MODEL_FILE).exists()
 
 
 def tokenizer_near(weights: Path) -> Path | None:
     """The copy that a checkpoint or a file of weights has beside it, or in the run that it lies in."""
     for folder in (weights, *weights.absolute().parents[:3]):
-        if (folder / TOKENIZER).is_dir() and ((folder / RECORD_FILE).exists() or RunDir(folder).record_file.exists()):
+        if (folder / TOKENIZER).is_dir() and (
+            (folder / CHECKPOINT_RECORD).exists() or RunDir(folder).record_file.exists()
+        ):
             return folder / TOKENIZER
     return None
 
 
 def verified(path: Path) -> Record:
-    record = files.read_json(path / RECORD_FILE, Record, versioned=True)
+    record = files.read_json(path / CHECKPOINT_RECORD, Record, versioned=True)
     for name in record.file_names:
         if not (path / name).is_file() or files.file_digest(path / name) != record.digests.get(name):
             raise UsageError(f"{path / name} is missing, cut short or altered")

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 import msgspec
 
 from swarm.bus.control import ask
-from swarm.bus.join import find_ticket
+from swarm.bus.join import VARIABLE, find_ticket
 from swarm.bus.messages import Request
 from swarm.checkpoint.run_dir import RunDir
 from swarm.errors import SwarmError, UsageError
@@ -19,7 +19,9 @@ from swarm.monitor import words
 _WAKE_S = 3600.0
 
 
-def status(run: str, as_json: bool) -> None:
+def status(run: str | None, as_json: bool) -> None:
+    if not (run := run or os.environ.get(VARIABLE)):
+        raise UsageError(f"give a run directory or a join string, or set {VARIABLE}")
     found = _status(run)
     print(msgspec.json.encode(found).decode() if as_json else words.status(found))
 
@@ -68,7 +70,8 @@ def _ask(run: str, request: Request) -> bytes:
         directory = RunDir(run)
         if not directory.is_running():
             directory.record()
-            raise SwarmError(f"no coordinator is running on {run}")
+            hint = f": start one with swarm train --run-dir {run}" * (request.command == "resume")
+            raise SwarmError(f"no coordinator is running on {run}{hint}")
         source = str(directory.control_file)
         ticket = find_ticket(source, wait=directory.is_running)  # it may be starting
     else:

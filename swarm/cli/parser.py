@@ -5,6 +5,7 @@ import dataclasses
 import sys
 import typing
 from collections.abc import Sequence
+from difflib import get_close_matches
 from typing import Any, Literal, NoReturn
 
 from swarm.config import DASHBOARD, Config
@@ -23,6 +24,14 @@ _CONTROLS = {
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # an abbreviation would break as soon as a flag is added
+
+    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+        """A command refuses what it does not know by itself, so that the error names its flags and its help."""
+        parsed, unknown = super().parse_known_args(*arguments, **options)
+        if unknown:
+            near = get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, cutoff=0.8)
+            self.error(f"unrecognized arguments: {' '.join(unknown)}" + "".join(f"; did you mean {n}?" for n in near))
+        return parsed, unknown
 
     def error(self, message: str) -> NoReturn:
         print(f"error: {message} (see {self.prog} --help)", file=sys.stderr)
@@ -49,8 +58,12 @@ def build_parser() -> argparse.ArgumentParser:
     def command(name: str, action: str, text: str, usage: str | None = None) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, usage=usage)
         sub.set_defaults(action=action)
-        if usage is None and name not in ("worker", "doctor"):
-            sub.add_argument("run", metavar="RUN", help="the run directory" + ", or a join string" * (name == "status"))
+        if name == "status":
+            sub.add_argument(
+                "run", nargs="?", metavar="RUN", help="the run directory, or a JOIN (default: $SWARM_JOIN)"
+            )
+        elif usage is None and name not in ("worker", "doctor"):
+            sub.add_argument("run", metavar="RUN", help="the run directory")
         return sub
 
     train = command("train", "running:train", "run a coordinator and workers on this machine", "swarm train [OPTIONS]")
@@ -65,9 +78,12 @@ def build_parser() -> argparse.ArgumentParser:
     dashboard.add_argument("--bind", default=DASHBOARD, metavar="HOST:PORT", help=f"default: {DASHBOARD}")
     controls = {name: command(name, f"control:{name}", text) for name, text in _CONTROLS.items()}
     controls["save"].add_argument("--to", metavar="DIR", help="write it there, for --resume-from")
-    controls["kick"].add_argument("name", metavar="NAME")
+    controls["kick"].add_argument("name", metavar="NAME", help="as swarm status lists it")
     evaluate = command("eval", "using:evaluate", "the validation loss of a run's newest weights")
     evaluate.add_argument("--task", metavar="FILE.py:NAME", help="the run's task, if it has moved or had no name")
+    for name in ("data", "validation-data"):
+        text = f"the run's --{name}, if it has moved"
+        evaluate.add_argument(f"--{name}", nargs="+", action="extend", metavar="PATH", help=text)
     _add_json(evaluate)
     sample = command("sample", "using:sample", "generate text from a run's newest weights")
     _add_sample(sample)
@@ -124,7 +140,9 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "join", nargs="?", metavar="JOIN", help="the join string, or a file that holds it (default: $SWARM_JOIN)"
     )
-    parser.add_argument("--name", metavar="NAME", help="in the run (default: the host's, with a random suffix)")
+    parser.add_argument(
+        "--name", metavar="NAME", help="this worker's name in the run (default: the host's, with a random suffix)"
+    )
     parser.add_argument("--task", metavar="FILE.py:NAME", help="the run's task; built-in ones need none")
     _add_fields(parser, Options)
     _add_connect(parser)

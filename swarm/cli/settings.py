@@ -4,17 +4,14 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
-from swarm.checkpoint.run_dir import RunDir
-from swarm.config import Config, layered
+from swarm.checkpoint.inheriting import inherit
+from swarm.config import Config
 from swarm.data.text_files import read_text
 from swarm.errors import UsageError
 
 
 def gather(config_file: str | None, flags: dict[str, Any]) -> Config:
-    written = _read_toml(Path(config_file)) if config_file else {}
-    run = RunDir(str((written | flags).get("run_dir", Config.run_dir)))
-    saved = run.record().settings if run.record_file.is_file() else {}
-    return layered(saved, written, flags)
+    return inherit(_read_toml(Path(config_file)) if config_file else {}, flags)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from swarm.monitor import words
 from swarm.tasks.job import perplexity
 
 
-def evaluate(run: str, task: str | None, step: int | None, as_json: bool) -> None:
+def evaluate(run: str, task: str | None, step: int | None, as_json: bool, **paths: list[str] | None) -> None:
     with logging_to("warning"):
-        loss = trained.evaluate(RunDir(run), task, step)
+        loss = trained.evaluate(RunDir(run), task, step, **paths)
     per_token = perplexity(loss) if RunDir(run).record().recipe else None
     figures = {"validation_loss": loss, "validation_perplexity": per_token}
     print(json.dumps(figures) if as_json else words.validation(loss, per_token))

@@ -1,13 +1,13 @@
 """`swarm.Coordinator`."""
 
-import dataclasses
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from swarm.config import Config
+from swarm.checkpoint.inheriting import inherit
+from swarm.config import Config, named
 from swarm.coordinator.ranks.serving import Serving
 from swarm.coordinator.server import Server
 from swarm.errors import UsageError
@@ -18,11 +18,13 @@ from swarm.weights.flat import CPU
 
 
 def split_task(task: Task | str | None, config: Config | None) -> tuple[Task | None, Config]:
-    """A task given by name becomes a setting, so that the run remembers it."""
+    """A task given by name becomes a setting, so that the run remembers it. A resume adds the saved settings."""
     if not isinstance(task, Task | str | None) or not isinstance(config, Config | None):
         raise UsageError("give a swarm.Task, its name or None first, and then a swarm.Config")
-    config = config or Config()
-    return (None, dataclasses.replace(config, task=task)) if isinstance(task, str) else (task, config)
+    given = named(config or Config())
+    if isinstance(task, Task):  # in place of any that the run has saved by name
+        return task, inherit({"task": None} | given)
+    return None, inherit(given if task is None else given | {"task": task})
 
 
 class Coordinator:

@@ -1,20 +1,18 @@
 """What a resume may change, and what it may not."""
 
-import logging
 import os
+from collections.abc import Iterator
 from typing import Any
 
 from swarm.bus.recipe import TextRecipe
 from swarm.checkpoint.run_dir import stored_settings
 from swarm.checkpoint.store import Record
-from swarm.config import LLAMA_ONLY, SIZES, Config, hf_source, sizes, tokenizer_name
+from swarm.config import LLAMA_ONLY, SIZES, Config, hf_source, tokenizer_name
 from swarm.coordinator.state import GlobalState
 from swarm.errors import UsageError
 from swarm.fields import flag
 from swarm.tasks import fingerprint, shaping
 from swarm.tasks.preparing import default_context, lora_of
-
-log = logging.getLogger(__name__)
 
 _FIXED = (
     "seed",
@@ -29,13 +27,18 @@ _FIXED = (
 
 
 def check_settings(record: Record, config: Config, has_task: bool) -> None:
+    if has_task != (record.recipe is None):
+        raise _cannot_resume(
+            f"it trains --model {record.recipe.model}, not a Task"
+            if record.recipe
+            else "it trains a Task of its own, so give --task"
+        )
     before, now = (_fixed(each, record.recipe) for each in (record.settings, stored_settings(config)))
     for name in (name for name in before if before[name] != now[name]):
         raise _cannot_resume(f"{flag(name)} was {_shown(before[name])} and is {_shown(now[name])} now")
-    if record.recipe and record.recipe.llama and (found := shaping.contradiction(config, record.recipe.llama)):
+    recipe = record.recipe
+    if recipe and not recipe.hf and (found := shaping.contradiction(config, recipe.llama or recipe)):
         raise _cannot_resume("{} was {} and is {} now".format(*found))
-    if record.recipe is None and not has_task:
-        raise _cannot_resume("it trains a Task of its own, so give --task")
 
 
 def check_job(state: GlobalState, record: Record) -> None:
@@ -47,7 +50,8 @@ def check_job(state: GlobalState, record: Record) -> None:
         raise _cannot_resume(difference)
 
 
-def report(before: dict[str, Any], config: Config) -> None:
+def describe(before: dict[str, Any], config: Config) -> Iterator[str]:
+    """A line for each setting that changes."""
     for name, value in stored_settings(config).items():
         if name not in before or before[name] == value:
             continue
@@ -56,21 +60,21 @@ def report(before: dict[str, Any], config: Config) -> None:
         if name in ("init_from", "resume_from") and value is not None:
             raise _cannot_resume(f"{flag(name)} is for a new run, and this one has weights of its own")
         if name not in (*_FIXED, *LLAMA_ONLY):
-            log.warning("%s was %s; from here on it is %s", flag(name), _shown(before[name]), _shown(value))
+            remark = ", and steps are counted anew, as if it had always been" * (name == "batch_size")
+            yield f"{flag(name)} was {_shown(before[name])}; from here on it is {_shown(value)}{remark}"
 
 
 def _fixed(settings: dict[str, Any], recipe: TextRecipe | None) -> dict[str, Any]:
     """The settings that a run cannot change. Naming a default is no change."""
     if recipe is None:
         return {"seed": settings["seed"]}
-    if recipe.llama:  # what is not given is as it was
+    if not recipe.hf:  # what is not given is as it was
         inherited = {name: settings[name] or getattr(recipe, name) for name in ("context", "tokenizer")}
         return {"seed": settings["seed"], "model": settings["model"]} | inherited
     if settings["model"] != recipe.model:
         return {"seed": settings["seed"], "model": settings["model"]}
     config = Config(**{name: settings[name] for name in _FIXED})
     derived: dict[str, Any] = {
-        **dict(zip(SIZES, sizes(config), strict=True)),
         "context": config.context or default_context(recipe.hf),
         "tokenizer": tokenizer_name(config),
     }

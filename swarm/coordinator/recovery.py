@@ -36,8 +36,11 @@ def recover(
         shelf.prune(run, keep=0)
         checkpoint = path = None
     if checkpoint:
-        changes.report(run.record().settings if run.record_file.exists() else checkpoint.record.settings, config)
+        before = run.record().settings if run.record_file.exists() else checkpoint.record.settings
+        changed = list(changes.describe(before, config))
         state = _resume(task, config, checkpoint, run.tokenizer, crew)
+        for line in changed:
+            log.warning("%s", line)
     elif run.final_model.exists():
         raise UsageError(f"{run.path} has a trained model but no checkpoint: use another --run-dir, with --init-from")
     elif config.resume_from:
@@ -45,6 +48,8 @@ def recover(
         state = _resume(task, config, store.load(elsewhere), store.tokenizer_near(elsewhere), crew)
     else:
         state = _begin(task, config, crew)
+        without_data = state.job.text is not None and not config.data
+        log.info("a new run in %s%s", run.path, "; with no --data, it learns Python's help topics" * without_data)
     if checkpoint is None or not run.tokenizer.exists():
         _keep_tokenizer(state.job, run)
     history = _replay(state, run, journal)

@@ -41,7 +41,7 @@ def status(
         validation_perplexity=state.job.perplexity(validation_loss),
         seconds=shell.meter.totals().seconds,
         remaining_s=len(core.ledger.remaining) / speed if speed and is_running else None,
-        bytes_saved=state.progress.bytes_saved or None,
+        bytes_saved_ratio=state.progress.bytes_saved_ratio or None,
         warnings=core.warnings(),
     )
 

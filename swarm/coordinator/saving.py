@@ -68,6 +68,7 @@ class Saver:
         path = elsewhere or self._run.checkpoints / f"step_{progress.step}"
         if elsewhere:
             store.check_replaceable(elsewhere)
+            store.check_same_run(elsewhere, self._run, capture.record.manifest)
         store.save(capture, path, self._run.tokenizer if elsewhere else None)
         if elsewhere is None:
             self.newest = path

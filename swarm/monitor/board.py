@@ -31,7 +31,7 @@ class Board:
                 "learning_rate": event.lr,
                 "workers": event.worker_count,
                 "samples_per_s": (event.samples - last.samples) / seconds if seconds > 0 else None,
-                "bytes_saved": event.bytes_saved,
+                "bytes_saved_ratio": event.bytes_saved_ratio,
             }
         elif isinstance(event, ValidationEvent):
             figures = {"loss/validation": event.validation_loss, "perplexity": event.validation_perplexity}

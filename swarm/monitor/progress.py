@@ -83,8 +83,8 @@ def _describe(status: Status) -> str:
     workers = sum(worker.state == "active" for worker in status.workers)
     parts = [f"loss {words.loss(status.loss)}", f"{status.samples_per_s:.0f} samples/s"]
     parts.append(f"{workers} worker{'s' * (workers != 1)}")
-    if status.bytes_saved:
-        parts.append(words.saving(status.bytes_saved))
+    if status.bytes_saved_ratio:
+        parts.append(words.saving(status.bytes_saved_ratio))
     if status.remaining_s is not None:
         parts.append(f"{words.duration(status.remaining_s)} left")
     return "  ".join(parts)

@@ -22,7 +22,7 @@ _OF_THE_RUN = (
     ("validation_loss", "validation_loss", "The last validation loss"),
     ("learning_rate", "lr", "In the last round"),
     ("remaining_seconds", "remaining_s", "At the present speed"),
-    ("bytes_saved_ratio", "bytes_saved", "How many times fewer bytes than dense fp32"),
+    ("bytes_saved_ratio", "bytes_saved_ratio", "How many times fewer bytes than dense fp32"),
 )
 _OF_A_WORKER = (
     ("samples_total", "samples", "Samples credited to it"),

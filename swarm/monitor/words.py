@@ -64,8 +64,8 @@ def summary(run: Summary) -> str:
     if run.dense_bytes:
         exchanged = run.bytes_up + run.bytes_down - run.snapshot_bytes
         lines.append(
-            f"exchanged {size(exchanged)} where dense fp32 takes {size(run.dense_bytes)}: {saving(run.bytes_saved)}"
-            f" (and {size(run.snapshot_bytes)} of snapshots)"
+            f"exchanged {size(exchanged)} where dense fp32 takes {size(run.dense_bytes)}: "
+            f"{saving(run.bytes_saved_ratio)} (and {size(run.snapshot_bytes)} of snapshots)"
         )
     return "\n".join(lines)
 

@@ -35,7 +35,7 @@ class Job:
     def build(
         cls, task: Task | None, config: Config, inherited: TextRecipe | None = None, tokenizer: Path | None = None
     ) -> Self:
-        """Without `inherited`, a Llama looks for its shape where the config says that it starts from."""
+        """Without `inherited`, a built-in model looks for its shape where the config says that it starts from."""
         if task is None and config.task is None:
             if inherited is None:
                 inherited, tokenizer = starting.described(config)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import xxhash
 
 from swarm.bus.recipe import HfModel, LlamaShape, Lora, TextRecipe
-from swarm.config import Config, absolute_name, hf_source, sizes, tokenizer_name
+from swarm.config import Config, absolute_name, hf_source, tokenizer_name
 from swarm.data import prepared
 from swarm.data.corpus import built_in_text
 from swarm.data.hf_tokenizer import HfTokenizer
@@ -56,7 +56,7 @@ def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None) -> 
     held_out_files = find_files(config.validation_data)
     files = find_files(config.data, but=held_out_files)
     model, source = _hf_model(config, inherited)
-    parent = inherited if inherited and inherited.llama and config.model == "llama" else None
+    parent = inherited if inherited and model is None and inherited.model == config.model else None
     name = absolute_name(config.tokenizer or (parent.tokenizer if parent else tokenizer_name(config)))
     context, alphabet = _context(config, model, parent), ""
     if name == "char":
@@ -76,7 +76,7 @@ def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None) -> 
     corpus = read(files)
     recipe = TextRecipe(
         absolute_name(config.model),
-        *((llama.layers, llama.heads, llama.width) if llama else sizes(config)),
+        *((llama.layers, llama.heads, llama.width) if llama else shaping.gpt_sizes(config, parent)),
         context=context,
         tokenizer=name,
         alphabet=alphabet,

@@ -1,10 +1,10 @@
-"""A Llama's shape from a run's settings, and those settings from a shape."""
+"""A built-in model's shape from a run's settings, and those settings from a shape."""
 
 from typing import Any
 
 from msgspec.structs import astuple
 
-from swarm.bus.recipe import LlamaShape, RopeScaling
+from swarm.bus.recipe import LlamaShape, RopeScaling, TextRecipe
 from swarm.config import LLAMA_ONLY, SIZES, Config, head_sizes, rope_numbers, sizes
 from swarm.errors import UsageError
 from swarm.fields import flag
@@ -31,9 +31,17 @@ def new_shape(config: Config, vocabulary: int) -> LlamaShape:
     )
 
 
-def contradiction(config: Config, shape: LlamaShape) -> tuple[str, str, str] | None:
-    """The first flag that is given and does not describe this shape, the shape's value, and its own."""
-    for name in (*SIZES, *LLAMA_ONLY):
+def gpt_sizes(config: Config, parent: TextRecipe | None) -> tuple[int, int, int]:
+    if parent is None:
+        head_sizes(config)
+        return sizes(config)
+    check_agrees(config, parent)
+    return parent.layers, parent.heads, parent.width
+
+
+def contradiction(config: Config, shape: LlamaShape | TextRecipe) -> tuple[str, str, str] | None:
+    """The first flag that is given and does not describe this Llama or GPT, the model's value, and its own."""
+    for name in (*SIZES, *(LLAMA_ONLY if isinstance(shape, LlamaShape) else ["context"])):
         given, actual = getattr(config, name), getattr(shape, "tied" if name == "tie_embeddings" else name)
         if name == "rope_scaling":
             given, actual = given and rope_numbers(given), actual and astuple(actual)
@@ -42,7 +50,7 @@ def contradiction(config: Config, shape: LlamaShape) -> tuple[str, str, str] | N
     return None
 
 
-def check_agrees(config: Config, shape: LlamaShape) -> None:
+def check_agrees(config: Config, shape: LlamaShape | TextRecipe) -> None:
     if found := contradiction(config, shape):
         name, actual, given = found
         raise UsageError(

@@ -23,10 +23,10 @@ _PLAIN_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def described(config: Config) -> tuple[TextRecipe | None, Path | None]:
-    """The recipe and the tokenizer's copy that come with a Llama's first weights, which are not downloaded."""
+    """The recipe and the tokenizer's copy that come with a built-in model's first weights, which are not downloaded."""
     if published := _published(config):
         return _recipe(published, config), None
-    if config.model != "llama" or not (name := config.init_from or config.resume_from):
+    if hf_source(config.model) or not (name := config.init_from or config.resume_from):
         return None, None
     weights = _own_weights(name, config)
     return weights.recipe, store.tokenizer_near(weights.source)

@@ -147,7 +147,9 @@ class Worker:
             case Arrived(connection, m.Welcome(version=version), payload):
                 self._connection = connection
                 self._prepare(payload).dispatch(Welcomed())
-                log.info("%s joined at version %d, on %s, threads: %d", self.name, version, self._device, self._threads)
+                log.info(
+                    "%s joined after round %d, on %s, threads: %d", self.name, version, self._device, self._threads
+                )
             case Arrived(_, message, payload) if self._shell:
                 self._shell.dispatch(Delivery(message, payload))
             case Disconnected(unfinished) if self._shell:

@@ -88,5 +88,8 @@ def _build(task: Task, plan: Plan, device: torch.device, options: Options) -> tu
     if not difference and plan.fingerprint:
         difference = fingerprint.difference(task, model, plan.fingerprint, with_optimizer=plan.mode == "delta")
     if difference:
-        raise UsageError(f"this worker's task is not the run's: {difference}; start it with the same --task")
+        raise UsageError(
+            f"this worker's task is not the run's: {difference}; start it with the same --task, "
+            "and seed whatever that draws or splits at random"
+        )
     return task, model

@@ -131,7 +131,7 @@ def ssh(network, reader):
     close(tunnel)
     worker.says("lost the coordinator")
     tunnel = reader.repeats(tunnel.command)
-    worker.reaches(lambda: worker.output.count(" joined at version ") > 1, "its return")
+    worker.reaches(lambda: worker.output.count(" joined after round ") > 1, "its return")
     reader.sees_samples_from(worker).interrupt()
 
     close(tunnel)

@@ -64,8 +64,8 @@ class Reader:
 
     def sees_samples_from(self, worker):
         """More than it has now, by the coordinator's own account."""
-        worker.says(" joined at version ")
-        name = re.search(r"(\S+) joined at version ", worker.output)[1]
+        worker.says(" joined after round ")
+        name = re.search(r"(\S+) joined after round ", worker.output)[1]
         before, deadline = self._samples(name), time.monotonic() + PATIENCE_S
         while True:
             self._sees_a_commit(worker)  # which is far cheaper to watch for than the status

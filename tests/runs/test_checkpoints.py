@@ -13,6 +13,7 @@ import swarm
 from swarm.checkpoint import store, tensors
 from swarm.checkpoint.journal import Journal
 from swarm.checkpoint.newest import read_weights
+from swarm.checkpoint.run_dir import RunDir
 from tests import reference, tasks
 from tests.harness import FOREVER, metrics, until
 from tests.reference import EXACT, assert_equals_one_process, final_weights
@@ -77,6 +78,25 @@ def test_checkpoints_can_follow_the_clock(fleet):
     fleet.start(tasks.regression(), steps=FOREVER, checkpoint_every="0.1s")
     fleet.add(tasks.regression())
     until(lambda: len({event.version for event in fleet.events["checkpoint"]}) >= 2)
+
+
+def test_a_save_elsewhere_replaces_only_a_checkpoint_of_its_own_run(fleet, tmp_path):
+    for steps in (4, 8):
+        fleet.train(tasks.regression(), workers=1, steps=steps)
+        with fleet.start(tasks.regression(), steps=99) as coordinator:
+            assert store.load(coordinator.save(tmp_path / "kept")).record.progress.step == steps
+    other = {"run_dir": tmp_path / "other", "lr": 1e-3}
+    fleet.train(tasks.regression(), workers=1, steps=12, **other)
+    with pytest.raises(swarm.UsageError, match="holds a checkpoint of another run"):
+        fleet.start(tasks.regression(), steps=99, **other).save(tmp_path / "kept")
+    assert store.load(tmp_path / "kept").record.progress.step == 8
+
+
+def test_the_status_of_a_killed_run_has_its_settings(fleet):
+    fleet.train(tasks.regression(), workers=1, steps=7, local_steps=7)
+    (fleet.run_dir / "status.json").unlink()
+    status = RunDir(fleet.run_dir).last_status()
+    assert (status.state, status.step, status.local_steps) == ("failed", 7, 7)
 
 
 def cut_short(path):

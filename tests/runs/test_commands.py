@@ -185,6 +185,8 @@ def test_help_and_status_do_not_import_torch(shell, fleet):
         ("worker swarm://127.0.0.1:1/short", "not a whole join string"),
         ("status nowhere", "there is no run at nowhere"),
         ("stop .", "not a run directory"),
+        ("train --batch_size 4", "did you mean --batch-size? (see swarm train --help)"),
+        ("status", "or set SWARM_JOIN"),
     ],
 )
 def test_a_mistake_gets_one_plain_line(shell, arguments, message):

@@ -66,7 +66,7 @@ def test_metrics_and_the_pages_data_are_the_runs(fleet):
     text = get(address, "/_run.json")[1]
     data, last = json.loads(text), metrics(fleet.run_dir)[-1]
     assert (data["steps"][-1], data["dense_bytes"][-1]) == (status.step, last["dense_bytes"])
-    assert status.bytes_saved == pytest.approx(last["dense_bytes"] / data["bytes"][-1])
+    assert status.bytes_saved_ratio == pytest.approx(last["dense_bytes"] / data["bytes"][-1])
     assert fleet.coordinator.join_string[-20:] not in text
 
 
@@ -172,7 +172,12 @@ def test_the_terminal_has_a_row_for_each_worker_and_takes_no_markup(fleet, capsy
     status, replace = paused_after_some_rounds(fleet), msgspec.structs.replace
     one = replace(status.workers[0], state="active", samples=30)
     workers = (replace(one, name="gone", state="dead", samples=60), one, replace(one, name=ODD))
-    figures = {"remaining_s": 4000, "bytes_saved": 512.2, "waiting_for": f"{ODD} (overdue, 9 s)", "warnings": (ODD,)}
+    figures = {
+        "remaining_s": 4000,
+        "bytes_saved_ratio": 512.2,
+        "waiting_for": f"{ODD} (overdue, 9 s)",
+        "warnings": (ODD,),
+    }
     status = replace(status, state="running", workers=workers, **figures)
     console = Console(width=100, record=True)
     console.print(progress.picture(status, most_workers=2))

@@ -92,7 +92,7 @@ function showFigures(run) {
     ...(isOver
       ? { Samples: count(status.samples), "Time taken": duration(status.seconds) }
       : { "Samples a second": rate(status.samples_per_s), "Time left": duration(status.remaining_s) }),
-    Bytes: saving(status.bytes_saved),
+    Bytes: saving(status.bytes_saved_ratio),
   };
   fill(byId("figures"), Object.entries(figures).map(([label, value]) => element("div", [element("dt", label), element("dd", value)])));
   document.title = `${run.name}: step ${status.step}`;

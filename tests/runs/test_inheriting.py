@@ -1,0 +1,95 @@
+"""What a start takes over from its run, its checkpoint or its first weights."""
+
+import copy
+import dataclasses
+import json
+import shutil
+
+import pytest
+
+import swarm
+from swarm.checkpoint.inheriting import inherit
+from swarm.checkpoint.run_dir import RunDir
+from swarm.config import named
+from tests import tasks
+
+GPT = {"layers": 1, "heads": 3, "width": 24, "context": 8, "tokenizer": "byte"}
+
+
+def saved(run_dir):
+    return RunDir(run_dir).record().settings
+
+
+def test_a_config_knows_which_settings_were_named():
+    config = swarm.Config(steps=5, seed=0)
+    assert named(config) == named(copy.deepcopy(config)) == {"steps": 5, "seed": 0}
+    assert config == swarm.Config(steps=5) and named(dataclasses.replace(config)) == dataclasses.asdict(config)
+
+
+def test_a_resume_in_python_keeps_what_it_does_not_name(fleet):
+    fleet.train(tasks.regression(), workers=1, steps=24, checkpoint_every=4, keep_checkpoints=50, quorum=1, eps=1e-6)
+    before, kept = saved(fleet.run_dir), {*(fleet.run_dir / "checkpoints").iterdir()}
+    swarm.Coordinator(tasks.regression(), swarm.Config(run_dir=fleet.run_dir, epochs=9, quorum=None, eps=1e-8)).stop()
+    assert saved(fleet.run_dir) == before | {"steps": None, "epochs": 9, "quorum": None, "eps": 1e-8}
+    assert {*(fleet.run_dir / "checkpoints").iterdir()} == kept
+
+
+def test_a_task_replaces_the_one_that_was_saved_by_name(fleet):
+    fleet.start("tests.tasks:regression").stop()
+    swarm.Coordinator(tasks.regression(), swarm.Config(run_dir=fleet.run_dir)).stop()
+    assert saved(fleet.run_dir)["task"] is None
+
+
+def test_an_error_says_so_if_saved_settings_caused_it(fleet):
+    fleet.start("tests.tasks:regression").stop()
+    with pytest.raises(swarm.UsageError, match=r"--task and --data exclude .* saved settings of .*run"):
+        inherit({"run_dir": fleet.run_dir, "data": ["my.txt"]})
+    with pytest.raises(swarm.UsageError, match=r"^--lr cannot be -1: [^.]*(\.0)?$"):
+        inherit({"run_dir": fleet.run_dir, "lr": -1})
+
+
+@pytest.mark.parametrize(
+    ("attempt", "reason"),
+    [
+        (lambda: swarm.Config(step=3), "no setting 'step'; did you mean steps?"),
+        (lambda: inherit({"threads": 1}), "give it as --threads"),
+        (lambda: swarm.train(None, steps=3), "give it to swarm.Config"),
+    ],
+)
+def test_a_misplaced_setting_is_shown_its_place(attempt, reason):
+    with pytest.raises(swarm.UsageError, match=reason):
+        attempt()
+
+
+def test_a_checkpoint_brings_its_settings_but_not_its_address(fleet, tmp_path):
+    fleet.train(None, workers=1, steps=4, dashboard="127.0.0.1:0", log_file=tmp_path / "log", **GPT)
+    checkpoint = fleet.run_dir / "checkpoints/step_4"
+    with swarm.Coordinator(None, swarm.Config(run_dir=tmp_path / "new", resume_from=checkpoint, steps=9)) as resumed:
+        assert resumed.status().step == 4
+    changed = {"steps": 9, "resume_from": str(checkpoint), "dashboard": None, "log_file": None}
+    assert saved(tmp_path / "new") == saved(fleet.run_dir) | changed
+
+
+def test_a_gpts_weights_bring_their_shape(fleet, tmp_path, caplog):
+    fleet.train(None, workers=1, steps=4, **GPT)
+    assert "with no --data, it learns Python's help topics" in caplog.text
+    new = {"run_dir": tmp_path / "new", "init_from": fleet.run_dir}
+    with pytest.raises(swarm.UsageError, match="--heads is 2 here and 3 for"):  # which the tensors would not show
+        fleet.start(None, heads=2, **new)
+    for steps in (4, 8):
+        assert fleet.train(None, workers=1, steps=steps, **new).step == steps
+    assert RunDir(tmp_path / "new").record().recipe == RunDir(fleet.run_dir).record().recipe
+    with pytest.raises(swarm.UsageError, match="--width was 24 and is 48 now"):
+        fleet.start(None, width=48, **new)
+    caplog.clear()
+    with pytest.raises(swarm.UsageError, match="it trains --model gpt, not a Task"):
+        fleet.start(tasks.regression(), steps=99)
+    assert "from here on" not in caplog.text
+
+
+def test_a_run_whose_data_has_moved_is_evaluated_with_its_new_path(fleet, shell):
+    (shell.folder / "old.txt").write_text("the quick brown fox\n" * 99)
+    summary = fleet.train(None, workers=1, steps=4, data=shell.folder / "old.txt", **GPT)
+    shutil.move(shell.folder / "old.txt", shell.folder / "new.txt")
+    found = json.loads(shell.swarm("eval", fleet.run_dir, "--json", "--data", "new.txt").ends())
+    assert found["validation_loss"] == pytest.approx(summary.validation_loss)
