@@ -90,6 +90,6 @@ def _build(task: Task, plan: Plan, device: torch.device, options: Options) -> tu
     if difference:
         raise UsageError(
             f"this worker's task is not the run's: {difference}; start it with the same --task, "
-            "and seed whatever that draws or splits at random"
+            "and seed any data that it draws or splits at random"
         )
     return task, model
