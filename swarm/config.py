@@ -22,7 +22,10 @@ from swarm.options import Options
 DASHBOARD = "127.0.0.1:8600"
 _LOCAL_STEPS = 10
 DEFAULT_OUTER_MOMENTUM = 0.4
-TEXT_ONLY = ("model", "lora_rank", "data", "text_column", "validation_data", "tokens", "z_loss")
+TEXT_ONLY = (
+    *("model", "lora_rank", "data", "text_column", "prompt_column", "reply_column"),
+    *("validation_data", "tokens", "z_loss"),
+)
 SIZES = {"layers": 4, "heads": 4, "width": 128}
 LLAMA_ONLY = (
     *("kv_heads", "head_size", "ffn_width", "tie_embeddings", "qkv_bias", "qk_norm"),
@@ -36,6 +39,8 @@ _NAMES = {"model": ("gpt", "llama"), "tokenizer": ("char", "byte")}
 _ALTERNATIVES = (
     ("steps", "epochs", "tokens"),
     ("init_from", "resume_from"),
+    ("text_column", "prompt_column"),
+    ("text_column", "reply_column"),
     ("validation_data", "validation_fraction"),
 )
 _DEFAULT_CODECS = {"delta": ("topk:0.03:2", "topk:0.1:2"), "gradient": ("topk:0.1:16", "dense:2")}
@@ -79,9 +84,15 @@ class Config:
         (), "what", "LAYER", "layers to adapt, such as q_proj v_proj (every linear one but the head)"
     )
     data: Sequence[str] = option(
-        (), "what", "PATH", "files, folders or patterns of text, JSONL, CSV, Parquet or tokens (Python's help topics)"
+        (),
+        "what",
+        "PATH[:WEIGHT]",
+        "files, folders or patterns of text, JSONL, CSV, Parquet, Arrow or tokens; weights set each one's share of "
+        "the samples (Python's help topics)",
     )
     text_column: str | None = option(None, "what", "NAME", "the column of a table that has the text or the messages")
+    prompt_column: str | None = option(None, "what", "NAME", "or: the column of prompts, which are not learnt")
+    reply_column: str | None = option(None, "what", "NAME", "and the column of their replies, which are")
     tokenizer: str | None = option(
         None, "what", "char|byte|hf:NAME_OR_DIR", "how text becomes tokens (char; for a Hugging Face model its own)"
     )
