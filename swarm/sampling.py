@@ -1,6 +1,7 @@
 """`swarm sample`: text from a run's language model."""
 
 import itertools
+from typing import Any
 
 import torch
 
@@ -24,22 +25,22 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
         torch.manual_seed(torch.seed() if seed is None else seed % 2**63)
         if not isinstance(tokenizer, HfTokenizer):
             start = prompt or ("\n" if "\n" in recipe.alphabet or not recipe.alphabet else recipe.alphabet[0])
-            made = _generate(model, tokenizer.encode(start).tolist(), length, temperature, end=None)
+            ends = model.end_tokens() if recipe.conversations else []
+            made = _generate(model, tokenizer.encode(start).tolist(), length, temperature, ends)
             return prompt + tokenizer.decode(made).replace(END, "\n")
         prompt = prompt.encode(errors="surrogateescape").decode(errors="replace")  # the C locale leaves bytes
-        if recipe.conversations:
-            return tokenizer.decode(
-                _generate(model, tokenizer.encode_prompt(prompt), length, temperature, tokenizer.end)
-            )
+        ends = model.end_tokens()
+        if recipe.conversations and tokenizer.template:
+            return tokenizer.decode(_generate(model, tokenizer.encode_prompt(prompt), length, temperature, ends))
         tokens = tokenizer.encode_pieces([Piece("", prompt)])[0].tolist() or [tokenizer.end or 0]
-        return tokenizer.decode(tokens + _generate(model, tokens, length, temperature, tokenizer.end))
+        return tokenizer.decode(tokens + _generate(model, tokens, length, temperature, ends))
 
 
-def _generate(model: TextModel, prompt: list[int], length: int, temperature: float, end: int | None) -> list[int]:
+def _generate(model: TextModel, prompt: list[int], length: int, temperature: float, ends: list[int]) -> list[int]:
     if isinstance(model.module, GPT):
-        return list(itertools.takewhile(lambda token: token != end, model.module.generate(prompt, length, temperature)))
+        made = model.module.generate(prompt, length, temperature)
+        return list(itertools.takewhile(lambda token: token not in ends, made))
     if isinstance(model.module, Llama):
-        ends = model.end_tokens() if isinstance(model.tokenizer, HfTokenizer) else []
         window = llama_config.positions(model.recipe.origin) if model.recipe.origin else model.recipe.context
         if (largest := max(prompt)) >= (rows := model.module.shape.vocabulary):
             raise UsageError(f"the prompt has the token {largest}, and the model only {rows}")
@@ -49,4 +50,6 @@ def _generate(model: TextModel, prompt: list[int], length: int, temperature: flo
     if most and len(prompt) >= most:
         raise UsageError(f"the prompt has {len(prompt)} tokens, and the model only {most} positions")
     count = min(length, most - len(prompt)) if most else length
-    return hf.generate(model.module, prompt, count, temperature, end, model.tokenizer.size) if count else []
+    generation: Any = model.module.generation_config
+    generation.eos_token_id = [*hf.end_tokens(generation, None), *ends]
+    return hf.generate(model.module, prompt, count, temperature, None, model.tokenizer.size) if count else []

@@ -26,11 +26,17 @@ class TextModel(NamedTuple):
     module: nn.Module
 
     def end_tokens(self) -> list[int]:
-        """Of a built-in model: those of the model that it was imported from, and the tokenizer's."""
-        is_hf, origin = isinstance(self.tokenizer, HfTokenizer), self.recipe.origin
-        ends = llama_config.end_tokens(origin) if origin and is_hf else []
-        end = self.tokenizer.end if is_hf or END in self.recipe.alphabet else None
-        return ends if end is None or end in ends else [*ends, end]
+        """What ends generation: an imported Llama's own end tokens, the tokenizer's, and those of a trained reply."""
+        tokenizer, recipe = self.tokenizer, self.recipe
+        if not isinstance(tokenizer, HfTokenizer):
+            return (
+                [tokenizer.end]
+                if tokenizer.end is not None and (recipe.conversations or END in recipe.alphabet)
+                else []
+            )
+        ends = [*(llama_config.end_tokens(recipe.origin) if recipe.origin else ()), tokenizer.end]
+        ends += tokenizer.stop_tokens if recipe.conversations else ()
+        return [token for token in dict.fromkeys(ends) if token is not None]
 
 
 def evaluate(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> float:
@@ -39,7 +45,7 @@ def evaluate(run: RunDir, task: str | None, step: int | None = None, **paths: li
     config = layered(record.settings, {name: value for name, value in {"task": task, **paths}.items() if value})
     if record.recipe is None and config.task is None:
         raise UsageError(f"{run.path} trained a Task that was given in Python: name it with --task")
-    job = Job.build(None, config, record.recipe, run.tokenizer)
+    job = Job.build(None, config, record.recipe, run.tokenizer, is_resume=not any(paths.values()))
     loss = validation_loss(job.task, _load(run, job.task, step), job.validation_batch(config))
     if loss is None:
         raise UsageError(f"{run.path} has no validation data")

@@ -66,3 +66,4 @@ class TextRecipe(Struct, frozen=True):
     llama: LlamaShape | None = None
     z_loss: float = 0.0
     origin: Origin | None = None
+    data_version: int = 1  # of how the data files became tokens

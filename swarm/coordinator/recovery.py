@@ -50,6 +50,7 @@ def recover(
         state = _begin(task, config, crew)
         without_data = state.job.text is not None and not config.data
         log.info("a new run in %s%s", run.path, "; with no --data, it learns Python's help topics" * without_data)
+    state.job.check_model(state.master.module)
     if checkpoint is None or not run.tokenizer.exists():
         _keep_tokenizer(state.job, run)
     history = _replay(state, run, journal)
@@ -88,7 +89,8 @@ def _resume(
 ) -> GlobalState:
     record = checkpoint.record
     changes.check_settings(record, config, has_task=task is not None or config.task is not None)
-    state = GlobalState(Job.build(task, config, record.recipe, tokenizer), config, None, crew, checkpoint.placement)
+    job = Job.build(task, config, record.recipe, tokenizer, is_resume=True)
+    state = GlobalState(job, config, None, crew, checkpoint.placement)
     changes.check_job(state, record)
     state.restore(checkpoint)
     return state

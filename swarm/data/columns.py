@@ -1,56 +1,190 @@
-"""Which column of a table holds the text."""
+"""Which columns of a table are read: one of text or of messages, or a prompt and its reply."""
 
-import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from swarm.data.notes import Notes
 from swarm.errors import UsageError
 
-log = logging.getLogger(__name__)
-
 MESSAGES = "messages"
+INSTRUCTION = "instruction"
 SAMPLED_ROWS = 100
-_FIRST_CHOICES, _SECOND_CHOICES = ("text", MESSAGES), ("content",)
+
+# Read wherever a row has them, beside its messages or its prompt.
+SYSTEM = ("system", "system_prompt")
+INSTRUCTION_INPUT = ("input", "context")  # Alpaca's name and Dolly's
+_COMPANIONS = {*SYSTEM, "history", "tools", "functions", "chat_template_kwargs"}
+
+_TEXT_NAMES = (("text", MESSAGES), ("content",))  # in order of preference
+_SHAREGPT = "conversations"
+_PAIRS = {INSTRUCTION: ("output", "response"), "prompt": ("completion",)}
+_REPLY_NAMES = ("output", "response", "completion", "answer", "reply", "target", "assistant")
 _WORDS = re.compile(r"[^\W\d_][,.!?]?\s[^\W\d_]|[\u0e00-\uffff]{2}")  # two words, or a script without spaces
+_PAIR_FLAGS = "--prompt-column and --reply-column"
 
 
-class Cell(NamedTuple):
+class Pair(NamedTuple):
+    """`--prompt-column` and `--reply-column`. One of them may be left to its usual name."""
+
+    prompt: str | None
+    reply: str | None
+
+
+Wanted = str | Pair | None  # what the flags name; a string is `--text-column`
+Sample = Sequence[Mapping[str, object]]  # a table's first rows
+
+
+class Columns(NamedTuple):
+    main: str  # the text, the messages or the prompt
+    reply: str | None = None
+
+    @property
+    def required(self) -> list[str]:
+        return [self.main] if self.reply is None else [self.main, self.reply]
+
+    def reads(self, name: str) -> bool:
+        is_input = self.reply is not None and folded(self.main) == INSTRUCTION and folded(name) in INSTRUCTION_INPUT
+        return name in self.required or folded(name) in _COMPANIONS or is_input
+
+
+class Row(NamedTuple):
     place: str  # "line 7" or "row 7"
-    column: str
-    value: object
+    columns: Columns
+    cells: Mapping[str, object]
 
 
-def named(names: list[str], wanted: str | None) -> list[str]:
-    """The columns that `--text-column`, or else custom, points at. Case and outer spaces matter only in a tie."""
-    if wanted in names:
-        return [name for name in names if name == wanted]
-    for choices in [(wanted.strip().lower(),)] if wanted else [_FIRST_CHOICES, _SECOND_CHOICES]:
-        if found := [name for name in names if name.strip().lower() in choices]:
-            return found
-    return []
+Chooser = Callable[[list[str], Sample], Columns]  # from a table's column names and first rows
 
 
-def choose(path: Path, names: list[str], rows: Iterable[Mapping[str, object]], wanted: str | None) -> str:
-    """The first `rows` are read only if the names do not settle it."""
-    found = named(names, wanted)
-    listed = ", ".join(f"{name!r:.60}" for name in names)
+def folded(name: str) -> str:
+    return name.strip().lower()
+
+
+def is_header(names: list[str], wanted: Wanted) -> bool:
+    """Whether these names alone say what to read."""
+    if isinstance(wanted, Pair):
+        return all(_named(names, name) for name in wanted if name)
+    return bool(_text_columns(names, wanted) or (not wanted and (_usual_pairs(names) or _named(names, _SHAREGPT))))
+
+
+def choose(path: Path, wanted: Wanted, notes: Notes, names: list[str], rows: Sample) -> Columns:
+    """Where a guess might leave out the very thing to learn, it asks or warns."""
+    if isinstance(wanted, str):
+        return Columns(choose_text(path, wanted, names, rows))
+    pairs = _usual_pairs(names)
+    if wanted:
+        columns = _named_pair(path, wanted, names)
+    elif _text_columns(names, None):
+        columns = Columns(choose_text(path, None, names, rows))
+        if pairs and folded(columns.main) != MESSAGES:
+            notes.add(
+                f"tables whose {columns.main!r} is learnt whole as plain text; to learn only the replies, "
+                f"give --prompt-column {pairs[0].main} --reply-column {pairs[0].reply}",
+                str(path),
+            )
+        elif folded(columns.main) != MESSAGES and (others := _named(names, "role", *_REPLY_NAMES)):
+            notes.add(f"tables whose {columns.main!r} is learnt as plain text, without {_listed(others)}", str(path))
+    elif found := _named(names, _SHAREGPT):
+        columns = Columns(_only(path, names, found))
+    elif len(pairs) > 1:
+        raise UsageError(f"{path} has the columns {_listed(names)}, which make several pairs: give {_PAIR_FLAGS}")
+    else:
+        columns = pairs[0] if pairs else _guess(path, names, rows, notes)
+    if columns.reply is not None and (unread := [name for name in _wordy(names, rows) if not columns.reads(name)]):
+        notes.add(f"tables with text in {_listed(unread)}, which is not read", str(path))
+    return columns
+
+
+def choose_text(path: Path, wanted: str | None, names: list[str], rows: Sample) -> str:
+    """The one column of text or messages."""
+    found = _text_columns(names, wanted)
     if wanted and not found:
-        raise UsageError(f"{path} has no column {wanted!r}; it has {listed}")
-    if not found:
-        found = list({name for row in rows for name, value in row.items() if _has_words(value)})
-        if len(found) == 1:
-            log.info("%s: the text is in the column %r", path, found[0])
+        raise UsageError(f"{path} has no column {wanted!r}; it has {_listed(names)}")
+    found = found or _wordy(names, rows)
     if len(set(found)) != 1:
         cause = "none" if not found else "more than one"
-        raise UsageError(f"{path} has the columns {listed}, {cause} of them like text: name one with --text-column")
-    if names.count(found[0]) > 1:
+        raise UsageError(
+            f"{path} has the columns {_listed(names)}, {cause} of them like text: "
+            f"name one with --text-column, or two with {_PAIR_FLAGS}"
+        )
+    return _only(path, names, found)
+
+
+def _guess(path: Path, names: list[str], rows: Sample, notes: Notes) -> Columns:
+    """The only column with words. Beside it may stand answers of one word, which must not be lost in silence."""
+    column = choose_text(path, None, names, rows)
+    others = [name for name in names if name != column and name.strip()]
+    if _named(names, *_REPLY_NAMES) and others and not any(isinstance(row.get(column), list) for row in rows):
+        raise UsageError(
+            f"{path} has the columns {_listed(names)}, which look like prompts and replies: "
+            f"name them with {_PAIR_FLAGS}, or give --text-column {column} to learn that alone"
+        )
+    if others:
+        notes.add(
+            f"tables of which only {column!r} is read, and not {_listed(others)} "
+            f"(--text-column confirms that; {_PAIR_FLAGS} name a pair)",
+            str(path),
+        )
+    return Columns(column)
+
+
+def _named_pair(path: Path, wanted: Pair, names: list[str]) -> Columns:
+    found: list[str] = []
+    for name, flag, usual in (
+        (wanted.prompt, "--prompt-column", _PAIRS),
+        (wanted.reply, "--reply-column", _REPLY_NAMES),
+    ):
+        matches = _named(names, name) if name else _named(names, *usual)
+        if name and not matches:
+            raise UsageError(f"{path} has no column {name!r}; it has {_listed(names)}")
+        if not name and len(matches) != 1:
+            raise UsageError(f"{path} has the columns {_listed(names)}: give {flag} too")
+        found.append(_only(path, names, matches))
+    if found[0] == found[1]:
+        raise UsageError(f"{_PAIR_FLAGS} both mean {found[0]!r}; to learn one column whole, give --text-column")
+    return Columns(*found)
+
+
+def _usual_pairs(names: list[str]) -> list[Columns]:
+    return [
+        Columns(prompt, reply)
+        for usual, replies in _PAIRS.items()
+        for prompt in names
+        for reply in names
+        if folded(prompt) == usual and folded(reply) in replies
+    ]
+
+
+def _text_columns(names: list[str], wanted: str | None) -> list[str]:
+    if wanted:
+        return _named(names, wanted)
+    return next(filter(None, ([name for name in names if folded(name) in usual] for usual in _TEXT_NAMES)), [])
+
+
+def _named(names: list[str], *wanted: str) -> list[str]:
+    """Case and outer spaces matter only in a tie."""
+    if len(wanted) == 1 and wanted[0] in names:
+        return [name for name in names if name == wanted[0]]
+    return [name for name in names if folded(name) in map(folded, wanted)]
+
+
+def _only(path: Path, names: list[str], found: list[str]) -> str:
+    if len(found) > 1 or names.count(found[0]) > 1:
         raise UsageError(f"{path} has two columns called {found[0]!r}: rename one")
     return found[0]
+
+
+def _wordy(names: list[str], rows: Sample) -> list[str]:
+    return [name for name in names if any(_has_words(row.get(name)) for row in rows)]
 
 
 def _has_words(value: object) -> bool:
     if isinstance(value, dict | list):
         return any(map(_has_words, value.values() if isinstance(value, dict) else value))
     return isinstance(value, str) and bool(_WORDS.search(value))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"{name!r:.60}" for name in names)

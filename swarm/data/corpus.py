@@ -41,7 +41,14 @@ class Windows:
         return self.tokens.nbytes
 
     def pack(self, indices: Iterable[int]) -> bytes:
-        return b"".join(self._raw(index).tobytes() for index in indices)
+        return self.join([self.encoded(index) for index in indices])
+
+    def encoded(self, index: int) -> bytes:
+        return self._raw(index).tobytes()
+
+    @staticmethod
+    def join(encoded: list[Any]) -> bytes:
+        return b"".join(encoded)
 
     @staticmethod
     def unpack(payload: Payload, dtype: np.dtype[Any], context: int) -> list[Tensor]:
@@ -75,10 +82,15 @@ class Conversations:
         return self._tokens.nbytes + self._learnt.nbytes + self._ends.nbytes
 
     def pack(self, indices: Iterable[int]) -> bytes:
-        spans = map(self._span, indices)
-        return msgspec.msgpack.encode(
-            [(self._tokens[s].tobytes(), np.packbits(self._learnt[s]).tobytes()) for s in spans]
-        )
+        return self.join([self.encoded(index) for index in indices])
+
+    def encoded(self, index: int) -> tuple[bytes, bytes]:
+        span = self._span(index)
+        return self._tokens[span].tobytes(), np.packbits(self._learnt[span]).tobytes()
+
+    @staticmethod
+    def join(encoded: list[Any]) -> bytes:
+        return msgspec.msgpack.encode(encoded)
 
     @staticmethod
     def unpack(payload: Payload, dtype: np.dtype[Any], context: int) -> list[Tensor]:

@@ -1,4 +1,8 @@
-"""The cells of one column of a CSV file, as spreadsheets and programs write them."""
+"""The rows of a CSV file, as spreadsheets and programs write them.
+
+`csv.Sniffer` is of no use for prose. It takes an apostrophe for the quote, a comma in a heading for the delimiter and
+a cell's leading space for padding, and it turns off doubled quotes when its sample has none.
+"""
 
 import csv
 import itertools
@@ -9,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from swarm.data import columns
-from swarm.data.columns import SAMPLED_ROWS, Cell
-from swarm.data.sources import Advance
+from swarm.data.columns import SAMPLED_ROWS, Chooser, Row, Wanted
+from swarm.data.opening import Advance
 from swarm.data.text_files import read_lines
 from swarm.errors import UsageError
 
@@ -22,7 +26,7 @@ _MAX_CELL = 2**27  # characters; a quote that is never closed must not take all 
 _HEADING = re.compile(r"(?![\d\s.+-]+$)[\w .#()/:%-]{0,40}(?<![.])")
 
 
-def csv_cells(path: Path, wanted: str | None, advance: Advance) -> Iterator[Cell]:
+def csv_rows(path: Path, wanted: Wanted, choose: Chooser, advance: Advance) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
     lines = (line.lstrip("\ufeff") for line in read_lines(path, advance))  # joined files keep their marks
     head: list[str] = []
@@ -33,9 +37,8 @@ def csv_cells(path: Path, wanted: str | None, advance: Advance) -> Iterator[Cell
     start, delimiter = _find_header(path, head, wanted)
     rows = _rows(path, itertools.chain(head[start:], lines), start, _dialect(head[start:], delimiter))
     (_, header), first = next(rows, (0, [""])), list(itertools.islice(rows, SAMPLED_ROWS))
-    column = columns.choose(path, header, (dict(zip(header, row, strict=False)) for _, row in first), wanted)
-    index = header.index(column)
-    width = max(count for count, name in enumerate(header, 1) if name or name == column)
+    chosen = choose(header, [dict(zip(header, row, strict=False)) for _, row in first])
+    width = max(count for count, name in enumerate(header, 1) if name or name in chosen.required)
     for line, row in itertools.chain(first, rows):
         if len(row) < width or any(cell.strip() for cell in row[len(header) :]):
             raise UsageError(
@@ -43,15 +46,15 @@ def csv_cells(path: Path, wanted: str | None, advance: Advance) -> Iterator[Cell
                 f"a cell that holds {delimiter!r} or a line break must be in double quotes"
             )
         if row != header:  # joined files repeat it
-            yield Cell(f"line {line}", column, row[index])
+            yield Row(f"line {line}", chosen, dict(zip(header, row, strict=False)))
 
 
-def _find_header(path: Path, head: list[str], wanted: str | None) -> tuple[int, str]:
+def _find_header(path: Path, head: list[str], wanted: Wanted) -> tuple[int, str]:
     """Its index and its delimiter: the first line, or one below a title that names the column."""
     splits = [(index, *_split(line)) for index, line in enumerate(head) if not re.fullmatch(r"sep=.\s*|\W*", line)]
     for index, delimiter, names in splits:
         above = csv.reader(head[splits[0][0] : index], delimiter=delimiter)
-        if columns.named(names, wanted) and all(_filled(row) < max(2, _filled(names)) for row in above):
+        if columns.is_header(names, wanted) and all(_filled(row) < max(2, _filled(names)) for row in above):
             if index > splits[0][0]:
                 log.warning("%s: the header is on line %d, and what is above it is passed over", path, index + 1)
             return index, delimiter
@@ -61,7 +64,8 @@ def _find_header(path: Path, head: list[str], wanted: str | None) -> tuple[int, 
     if not wanted and (len(names) < 2 or not all(map(_HEADING.fullmatch, names))):
         raise UsageError(
             f"{path}, line {index + 1}: {head[index].strip()!r:.80} may not be a header. "
-            "If it is, name the column with --text-column; if not, add one that calls the column `text`"
+            "If it is, name what to read with --text-column, or with --prompt-column and --reply-column; "
+            "if not, add one that calls the column `text`"
         )
     return index, delimiter
 

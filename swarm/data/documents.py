@@ -1,22 +1,34 @@
 """Files as a stream of documents: texts, conversations, or tokens."""
 
-import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from swarm.data import columns, tables
-from swarm.data.csv_files import csv_cells
-from swarm.data.sources import Advance, kind_of
+from swarm.data.columns import Chooser, Pair, Row, Wanted, folded
+from swarm.data.csv_files import csv_rows
+from swarm.data.messages import (
+    ASSISTANT,
+    KNOWN_ROLES,
+    Message,
+    are_messages,
+    is_blank,
+    parsed,
+    plain_text,
+    read_messages,
+    read_tools,
+)
+from swarm.data.notes import Notes
+from swarm.data.opening import Advance
+from swarm.data.sources import kind_of
 from swarm.data.text_files import read_pieces
 from swarm.errors import UsageError
 
-_CHAT = re.compile(r'\[\s*\{\s*"(role|content)"\s*:')
 _ROWS = re.compile(r'\{".*\}\n\{"')
-_TABLES = {"json": tables.json_cells, "csv": csv_cells, "parquet": tables.parquet_cells}
+_PARAGRAPH = "\n\n"
 
 
 class Text(NamedTuple):
@@ -26,7 +38,9 @@ class Text(NamedTuple):
 
 class Conversation(NamedTuple):
     place: str
-    messages: list[dict[str, Any]]
+    messages: list[Message]
+    variables: Mapping[str, Any] = {}  # for the chat template, such as `tools`
+    plain: tuple[str, str] | None = None  # the prompt and the reply, if both are text and so need no template
 
 
 class TokenFile(NamedTuple):
@@ -36,73 +50,134 @@ class TokenFile(NamedTuple):
 Document = Text | Conversation | TokenFile
 
 
-class Notes:
-    """What was left out or cut: how often, and where first."""
-
-    def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
-
-    def add(self, what: str, place: str) -> None:
-        self._counts[what] += 1
-        self._first.setdefault(what, place)
-
-    def lines(self) -> list[str]:
-        lines = (f"{what}: {count:,} (first at {self._first[what]})" for what, count in self._counts.items())
-        return [line.encode(errors="backslashreplace").decode() for line in lines]  # a name may be any bytes
-
-
-def read_documents(paths: Iterable[Path], column: str | None, notes: Notes, advance: Advance) -> Iterator[Document]:
+def read_documents(paths: Iterable[Path], wanted: Wanted, notes: Notes, advance: Advance) -> Iterator[Document]:
     for path in paths:
-        kind = kind_of(path) or "text"
-        if kind == "tokens":
-            yield TokenFile(str(path))
-        elif kind == "text":
-            pieces = read_pieces(path, advance)
-            if first := next(pieces, ""):
-                if _ROWS.match(first):
-                    notes.add("files that look like JSONL, but by their names are read as plain text", str(path))
-                yield Text(str(path), chain([first], pieces))
+        rows = table_rows(path, wanted, partial(columns.choose, path, wanted, notes), advance)
+        if rows is None:
+            if isinstance(wanted, Pair):
+                raise UsageError(f"{path} is no table by its name, so it has no columns of prompts and replies")
+            yield from whole_file(path, notes, advance)
+        is_arrow = kind_of(path) in ("parquet", "arrow")
+        for row in rows or ():
+            place = f"{path}, {row.place}"
+            if is_arrow:
+                row = row._replace(cells={name: _without_nulls(cell) for name, cell in row.cells.items()})
+            try:
+                document = _from_row(place, row, notes)
+            except UsageError as error:
+                raise UsageError(f"{place}: {error}") from None
+            if document:
+                yield document
             else:
-                notes.add("empty files, passed over", str(path))
-        else:
-            for cell in _TABLES[kind](path, column, advance):
-                if document := _from_cell(f"{path}, {cell.place}", cell.column, cell.value):
-                    yield document
-                else:
-                    notes.add("rows without text, passed over", f"{path}, {cell.place}")
+                notes.add("rows without text, passed over", place)
 
 
-def _from_cell(place: str, column: str, value: object) -> Document | None:
-    if isinstance(value, str) and value.strip() and (column.strip().lower() == columns.MESSAGES or _CHAT.match(value)):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise UsageError(f"{place}: the messages are not JSON ({error})") from None
-    if value is None or value in ("", []):
-        return None
-    if isinstance(value, list):
-        return Conversation(place, [_message(place, each) for each in value])
-    if not isinstance(value, str):
-        raise UsageError(f"{place}: {value!r:.60} is neither text nor a list of messages")
-    return Text(place, [_checked(place, value)])
+def table_rows(path: Path, wanted: Wanted, choose: Chooser, advance: Advance) -> Iterator[Row] | None:
+    """None if the file is no table."""
+    match kind_of(path):
+        case "csv":
+            return csv_rows(path, wanted, choose, advance)
+        case "json":
+            return tables.json_rows(path, choose, advance)
+        case "parquet" | "arrow":
+            return tables.arrow_rows(path, choose, advance)
+    return None
 
 
-def _message(place: str, value: object) -> dict[str, Any]:
-    """Parquet gives every message the keys of all of them, with nulls."""
-    given = value if isinstance(value, dict) else {}
-    if not isinstance(given.get("role"), str) or not given.keys() & {"content", "tool_calls"}:
-        raise UsageError(f"{place}: a message must have a `role` and a `content`, and {value!r:.80} does not")
-    message = {key: each for key, each in given.items() if each is not None}
-    content = message.get("content", "")
-    if not isinstance(content, str):
-        raise UsageError(f"{place}: the content of a message must be text, and {content!r:.60} is not")
-    return message | {"role": message["role"].strip().lower(), "content": _checked(place, content)}
+def whole_file(path: Path, notes: Notes, advance: Advance) -> Iterator[Text | TokenFile]:
+    if kind_of(path) == "tokens":
+        yield TokenFile(str(path))
+    elif first := next(pieces := read_pieces(path, advance), ""):
+        if _ROWS.match(first):
+            notes.add("files that look like JSONL, but by their names are read as plain text", str(path))
+        yield Text(str(path), chain([first], pieces))
+    else:
+        notes.add("empty files, passed over", str(path))
 
 
-def _checked(place: str, text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError(f"{place}: {text[error.start]!a} is half of a character") from None
-    return text
+def _without_nulls(value: object) -> object:
+    """Arrow gives each object in a column the keys of all of them, so one tool's arguments would get another's."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def _from_row(place: str, row: Row, notes: Notes) -> Document | None:
+    value, plain = row.cells[row.columns.main], None
+    if row.columns.reply is None:
+        if is_blank(value) or (isinstance(value, str) and value.isspace()):
+            return None
+        if not are_messages(value) and folded(row.columns.main) != columns.MESSAGES:
+            if not isinstance(value, str):
+                raise UsageError(f"{value!r:.60} is neither text nor a list of messages")
+            return Text(place, [plain_text(value)])
+    others = {
+        folded(name): cell
+        for name, cell in row.cells.items()
+        if name not in row.columns.required and row.columns.reads(name) and not is_blank(cell)
+    }
+    if row.columns.reply is None:
+        messages = read_messages(value)
+    else:
+        messages, plain = _pair(value, row.cells[row.columns.reply], others)
+    if system := next((_cell_text(others[name]) for name in columns.SYSTEM if name in others), None):
+        if not messages or messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
+            plain = plain and (system + _PARAGRAPH + plain[0], plain[1])
+        elif messages[0]["content"] != system:
+            notes.add("rows whose `system` column is not read, since they begin with a system message", place)
+    if any(message["role"] not in KNOWN_ROLES for message in messages):
+        notes.add("conversations with a role other than system, user, assistant or tool, which is not learnt", place)
+    variables = _variables(others)
+    return Conversation(place, messages, variables, None if "tools" in variables else plain) if messages else None
+
+
+def _pair(prompt: object, reply: object, others: Mapping[str, object]) -> tuple[list[Message], tuple[str, str] | None]:
+    """Only the reply is learnt, even if the prompt has earlier turns of the assistant."""
+    if not is_blank(prompt) and are_messages(prompt):
+        context = [each | {"weight": 0} if each["role"] == ASSISTANT else each for each in read_messages(prompt)]
+        return [*context, *_reply(reply, are_messages(reply))], None
+    parts = [prompt, *(others.get(name) for name in columns.INSTRUCTION_INPUT)]
+    asked = _PARAGRAPH.join(text for text in map(_cell_text, parts) if text.strip())
+    earlier, answered = _history(others.get("history", [])), _reply(reply, _is_reply_as_messages(reply))
+    is_plain = not earlier and not _is_reply_as_messages(reply)
+    return [*earlier, {"role": "user", "content": asked}, *answered], (asked, _cell_text(reply)) if is_plain else None
+
+
+def _is_reply_as_messages(reply: object) -> bool:
+    """After a prompt of text, a reply of text is taken as it is: the model may be meant to answer in JSON."""
+    return isinstance(reply, list) and bool(reply)
+
+
+def _reply(reply: object, as_messages: bool) -> list[Message]:
+    return read_messages(reply) if as_messages else [{"role": ASSISTANT, "content": _cell_text(reply)}]
+
+
+def _history(value: object) -> list[Message]:
+    """Earlier turns, which Alpaca rows keep as pairs."""
+    turns = parsed(value, "the turns in `history`")
+    if not isinstance(turns, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in turns):
+        raise UsageError(f"`history` must be a list of [prompt, reply] pairs, and {value!r:.60} is not")
+    return [
+        {"role": role, "content": _cell_text(text)}
+        for turn in turns
+        for role, text in zip(("user", ASSISTANT), turn, strict=True)
+    ]
+
+
+def _variables(others: Mapping[str, object]) -> dict[str, Any]:
+    variables = parsed(others.get("chat_template_kwargs", {}), "the chat_template_kwargs")
+    if not isinstance(variables, dict):
+        raise UsageError(f"chat_template_kwargs must be a JSON object, and {variables!r:.60} is not")
+    tools = read_tools(others.get("tools", []))
+    tools += [{"type": "function", "function": each} for each in read_tools(others.get("functions", []))]
+    return variables | {"tools": tools} if tools else variables
+
+
+def _cell_text(cell: object) -> str:
+    """A number is the text that a CSV file would have for it."""
+    if is_blank(cell):
+        return ""
+    if isinstance(cell, bool) or not isinstance(cell, str | int | float):
+        raise UsageError(f"{cell!r:.60} is neither text nor a number")
+    return plain_text(str(cell))

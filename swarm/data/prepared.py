@@ -18,16 +18,18 @@ import xxhash
 from numpy.typing import NDArray
 
 from swarm import cache
-from swarm.data import progress
-from swarm.data.documents import Notes, read_documents
-from swarm.data.sources import Advance
+from swarm.data import first_release, progress
+from swarm.data.columns import Wanted
+from swarm.data.documents import read_documents
+from swarm.data.notes import Notes
+from swarm.data.opening import Advance
 from swarm.data.tokenising import Tokenised, alphabet_of, tokenise
 from swarm.data.tokenizers import Tokenizer, Tokens, token_dtype
 from swarm.errors import SwarmError, UsageError
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # of an entry, and of how files become tokens
+DATA_VERSION = 2  # of how files become tokens; a run keeps to the one that it was begun with
 _ABOUT, _TOKENS, _LEARNT, _ENDS = "about.json", "tokens.bin", "learnt.bin", "ends.bin"
 
 
@@ -46,23 +48,34 @@ class Corpus(NamedTuple):
     ends: NDArray[np.uint64] | None = None  # ... and where each conversation ends
 
 
-def alphabet(paths: Sequence[Path], column: str | None) -> str:
-    place = _place(paths, "alphabet", column)
+def alphabet(paths: Sequence[Path], wanted: Wanted) -> str:
+    place = _place(paths, DATA_VERSION, "alphabet", wanted)
 
     def make(draft: Path, notes: Notes, advance: Advance) -> tuple[str, int, Path]:
-        return alphabet_of(read_documents(paths, column, notes, advance)), 0, place
+        return alphabet_of(read_documents(paths, wanted, notes, advance)), 0, place
 
     return _entry("finding the characters", paths, [place], make)[1].result
 
 
-def corpus(paths: Sequence[Path], column: str | None, tokenizer: Tokenizer, context: int) -> Corpus:
+def corpus(
+    paths: Sequence[Path],
+    wanted: Wanted,
+    tokenizer: Tokenizer,
+    context: int,
+    version: int = DATA_VERSION,
+    quiet: bool = False,
+) -> Corpus:
     """Conversations are cut to the context. Text serves any."""
     dtype = token_dtype(tokenizer.size)
-    text, conversations = (_place(paths, tokenizer.identity, column, each) for each in (None, context))
+    paths = paths if version == DATA_VERSION else first_release.known_files(paths)
+    text, conversations = (_place(paths, version, tokenizer.identity, wanted, each) for each in (None, context))
 
     def make(draft: Path, notes: Notes, advance: Advance) -> tuple[str, int, Path]:
-        documents = read_documents(paths, column, notes, advance)
-        digest, largest = _write(draft, tokenise(documents, tokenizer, context, notes, advance), dtype)
+        if version == DATA_VERSION:
+            parts = tokenise(read_documents(paths, wanted, notes, advance), tokenizer, context, notes, advance)
+        else:
+            parts = first_release.tokenise(paths, wanted, tokenizer, context, notes, advance)
+        digest, largest = _write(draft, parts, dtype)
         is_text = (draft / _TOKENS).stat().st_size and not (draft / _ENDS).stat().st_size
         return digest, largest, text if is_text else conversations
 
@@ -70,9 +83,10 @@ def corpus(paths: Sequence[Path], column: str | None, tokenizer: Tokenizer, cont
     if not about.sizes[_TOKENS]:
         others = f" or the {len(paths) - 1} other files" * (len(paths) > 1)
         raise UsageError("; ".join([f"there is nothing to train on in {paths[0]}{others}", *about.notes]))
-    for note in about.notes:
-        log.warning("%s", note)
-    log.info("%s tokens, kept in %s", f"{about.sizes[_TOKENS] // dtype.itemsize:,}", folder)
+    if not quiet:
+        for note in about.notes:
+            log.warning("%s", note)
+        log.info("%s tokens, kept in %s", f"{about.sizes[_TOKENS] // dtype.itemsize:,}", folder)
     tokens = np.memmap(folder / _TOKENS, dtype, "r")
     if folder == text:
         return Corpus(tokens, about.result, about.largest)
@@ -106,12 +120,12 @@ def _write(folder: Path, parts: Iterable[Tokenised], dtype: np.dtype[Any]) -> tu
     return hasher.hexdigest(), largest
 
 
-def _place(paths: Sequence[Path], *settings: object) -> Path:
+def _place(paths: Sequence[Path], version: int, *settings: object) -> Path:
     try:
         states = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, paths)]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from None
-    what = (_VERSION, [os.path.abspath(path) for path in paths], settings)
+    what = (version, [os.path.abspath(path) for path in paths], settings)
     return cache.folder("data") / "-".join(xxhash.xxh3_64_hexdigest(ascii(part).encode()) for part in (what, states))
 
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from swarm.data.sources import Advance
+from swarm.data.opening import Advance
 
 log = logging.getLogger(__name__)
 

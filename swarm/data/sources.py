@@ -1,47 +1,71 @@
-"""Which files `--data` means, and opening them."""
+"""Which files `--data` means."""
 
 import glob
-import gzip
 import logging
 import os
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from io import BufferedReader, RawIOBase
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal, TypeVar
+
+import msgspec
 
 from swarm.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-Advance = Callable[[int], object]
-Kind = Literal["text", "json", "csv", "parquet", "tokens"]
+Kind = Literal["text", "json", "csv", "parquet", "arrow", "tokens"]
+Use = Literal["training", "validation"]
 
 _KINDS: dict[str, Kind] = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".arrow": "arrow",
     ".bin": "tokens",
 }
-_GZIP_MARK = b"\x1f\x8b\x08"
-_OTHER_PACKERS = re.compile(rb"(?P<zstd>\(\xb5/\xfd)|(?P<xz>\xfd7zXZ)|(?P<bzip2>BZh\d1AY&SY)|(?P<zip>PK\x03\x04)")
-_BUFFER = 2**16
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
+_WEIGHTED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)", re.DOTALL)
+_SPLITS: dict[Use, tuple[str, ...]] = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
 _NAMED = 3
 
 
+class _SavedSplits(msgspec.Struct):
+    """The dataset_dict.json of `DatasetDict.save_to_disk`."""
+
+    splits: list[str]
+
+
+class _SavedFiles(msgspec.Struct):
+    """The state.json of `Dataset.save_to_disk`."""
+
+    files: list[dict[Literal["filename"], str]] = msgspec.field(name="_data_files")
+
+
+_Index = TypeVar("_Index", _SavedSplits, _SavedFiles)
+
+
 def kind_of(path: Path) -> Kind | None:
-    return _KINDS.get(os.path.splitext(re.sub(r"\.gz(ip)?$", "", path.name.lower()))[1])
+    return _KINDS.get(os.path.splitext(re.sub(r"\.(gz|gzip|zstd?)$", "", path.name.lower()))[1])
 
 
-def find_files(paths: Sequence[str], but: Sequence[Path] = ()) -> list[Path]:
+def split_weight(given: str) -> tuple[str, Fraction | None]:
+    """The two parts of `PATH:WEIGHT`. A path that exists as written has no weight."""
+    match = _WEIGHTED.fullmatch(given)
+    if not match or os.path.exists(path := os.path.expanduser(given)) or glob.glob(path, recursive=True):
+        return given, None
+    if (weight := Fraction(match[2])) <= 0:
+        raise UsageError(f"the weight in {given} must be above 0; to train without {match[1]}, leave it out")
+    return match[1], weight
+
+
+def find_files(paths: Sequence[str], but: Sequence[Path] = (), use: Use = "training") -> list[Path]:
     """Each file once, in the order given and then by name. Those in `but` are left out, if any others are left."""
     found: dict[Path, Path] = {}
     for given in map(os.path.expanduser, paths):
-        for file in [Path(given)] if os.path.isfile(given) else _expand(given):
+        for file in [Path(given)] if os.path.isfile(given) else _expand(given, use):
             if found.setdefault(file.resolve(), file) is not file:
                 log.warning("%s is given twice, and is read once", file)
     held_out = found.keys() & {path.resolve() for path in but}
@@ -54,9 +78,9 @@ def find_files(paths: Sequence[str], but: Sequence[Path] = ()) -> list[Path]:
     return list(found.values())
 
 
-def _expand(given: str) -> list[Path]:
+def _expand(given: str, use: Use) -> list[Path]:
     if os.path.isdir(given):
-        if data := _in_folder(Path(given)):
+        if data := _in_folder(Path(given), use):
             return data
         raise UsageError(
             f"{given} has no file that ends in {', '.join(_KINDS)}; "
@@ -65,13 +89,15 @@ def _expand(given: str) -> list[Path]:
     if os.path.exists(given):
         raise UsageError(f"cannot read {given}: it is a pipe or a device; save its content to a file")
     matches = sorted(map(Path, glob.glob(given, recursive=True)))
-    runs = {folder for folder in {folder for path in matches for folder in (path, *path.parents)} if _is_run(folder)}
+    folders = {folder for path in matches for folder in (path, *path.parents)}
+    runs, saved = set(filter(_is_run, folders)), set(filter(_is_saved_dataset, folders))
     files = []
     for path in (path for path in matches if runs.isdisjoint((path, *path.parents))):
         if not path.is_dir():
-            files.append(path)
+            if path.parent not in saved or path in _saved_files(path.parent):
+                files.append(path)
         elif "**" not in given or given.endswith(("/", os.sep)):
-            files += _in_folder(path)
+            files += _in_folder(path, use)
     if not files:
         raise UsageError(f"cannot read {given}: there is no such file or folder, and nothing matches it")
     return list(dict.fromkeys(files))
@@ -82,8 +108,8 @@ def _is_run(folder: Path) -> bool:
     return os.path.exists(folder / "keys.json") and os.path.exists(folder / "join.txt")
 
 
-def _in_folder(folder: Path) -> list[Path]:
-    files = sorted(_walk(folder, frozenset()), key=lambda path: path.parts)
+def _in_folder(folder: Path, use: Use) -> list[Path]:
+    files = sorted(_walk(folder, frozenset(), use), key=lambda path: path.parts)
     data = [file for file in files if kind_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name)]
     if others := sorted({*files} - {*data}):
         names = ", ".join(file.name for file in others[:_NAMED]) + ", ..." * (len(others) > _NAMED)
@@ -91,58 +117,44 @@ def _in_folder(folder: Path) -> list[Path]:
     return data
 
 
-def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+def _walk(folder: Path, above: frozenset[Path], use: Use) -> Iterator[Path]:
     if (real := folder.resolve()) in above or _is_run(folder):
         return
     try:
-        entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
+        if os.path.exists(folder / "dataset_dict.json"):
+            entries = [_saved_split(folder, use)]
+        elif _is_saved_dataset(folder):
+            entries = _saved_files(folder)
+        else:
+            entries = [entry for entry in folder.iterdir() if not entry.name.startswith(".")]
     except OSError as error:
         raise UsageError(f"cannot read {folder}: {error.strerror}") from None
     for entry in entries:
-        yield from _walk(entry, above | {real}) if entry.is_dir() else [entry]
+        yield from _walk(entry, above | {real}, use) if entry.is_dir() else [entry]
 
 
-class _Counted(RawIOBase):
-    def __init__(self, file: Any, advance: Advance) -> None:
-        self._file, self._advance = file, advance
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._file.readinto(buffer)
-        self._advance(count)
-        return count
+def _is_saved_dataset(folder: Path) -> bool:
+    return os.path.exists(folder / "state.json") and os.path.exists(folder / "dataset_info.json")
 
 
-def is_gzip(path: Path) -> bool:
-    with _reading(path), path.open("rb") as file:
-        return _is_gzip(path, file.read(len(_GZIP_MARK)))
+def _saved_files(folder: Path) -> list[Path]:
+    """Beside them may lie the results of `map` and `filter`, which are Arrow files too."""
+    return [folder / each["filename"] for each in _read_index(folder / "state.json", _SavedFiles).files]
 
 
-def _is_gzip(path: Path, start: bytes) -> bool:
-    """By content, since browsers unpack files without renaming them. Two tokens may look like the mark, though."""
-    return start.startswith(_GZIP_MARK) and path.suffix.lower() != ".bin"
+def _saved_split(folder: Path, use: Use) -> Path:
+    """Only one, so that the test split is never trained on."""
+    splits = _read_index(folder / "dataset_dict.json", _SavedSplits).splits
+    found = splits if len(splits) == 1 else [name for usual in _SPLITS[use] for name in splits if name.lower() == usual]
+    if not found:
+        raise UsageError(f"{folder} has the splits {', '.join(splits)}: give the folder of the one for {use}")
+    if len(splits) > 1:
+        log.info("%s has the splits %s; %s uses %s alone", folder, ", ".join(splits), use, found[0])
+    return folder / found[0]
 
 
-@contextmanager
-def opened(path: Path, advance: Advance = lambda count: None) -> Iterator["BufferedReader[Any]"]:
-    """The file's bytes, unpacked if it is gzip. `advance` hears of every byte that is read from the disk."""
-    with _reading(path), path.open("rb", buffering=0) as raw:
-        file = BufferedReader(_Counted(raw, advance), _BUFFER)
-        start = file.peek(10)
-        if kind_of(path) != "tokens" and (packer := _OTHER_PACKERS.match(start)):
-            raise UsageError(f"{path} is packed with {packer.lastgroup}, and only gzip is read: unpack it first")
-        if _is_gzip(path, start):
-            file = BufferedReader(_Counted(gzip.GzipFile(fileobj=file), lambda count: None), _BUFFER)
-        yield file
-
-
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def _read_index(file: Path, kind: type[_Index]) -> _Index:
     try:
-        yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{path} is cut short or damaged: {error}") from None
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+        return msgspec.json.decode(file.read_bytes(), type=kind)
+    except (OSError, msgspec.MsgspecError) as error:
+        raise UsageError(f"{file} is not as save_to_disk writes it: {error}") from None

@@ -1,37 +1,42 @@
-"""The cells of one column of a JSON or Parquet file, row by row."""
+"""The rows of a JSON, Parquet or Arrow file."""
 
 import itertools
 import json
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from swarm import extras
-from swarm.data import columns
-from swarm.data.columns import SAMPLED_ROWS, Cell
-from swarm.data.sources import Advance, is_gzip, opened
+from swarm.data.columns import SAMPLED_ROWS, Chooser, Columns, Row
+from swarm.data.opening import Advance, is_compressed, opened
+from swarm.data.sources import kind_of
 from swarm.data.text_files import read_lines
 from swarm.errors import UsageError
 
-_PARQUET_ROWS = 256
+_BATCH_ROWS = 256
+_ARROW_FILE = b"ARROW1"  # the stream format, which `datasets` writes, has no such mark
+_BARE = Columns("")  # for a row that is itself the text or the messages
+
+_Done = Callable[[float], object]  # hears of each part of the file that has been read
 
 
-def json_cells(path: Path, wanted: str | None, advance: Advance) -> Iterator[Cell]:
-    rows = _json_rows(path, advance)
+def json_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
+    rows = _json_values(path, advance)
     first = list(itertools.islice(rows, SAMPLED_ROWS))
     sampled = [row for _, row in first if isinstance(row, dict)]
     names = list({name: None for row in sampled for name in row})
-    column = columns.choose(path, names, sampled, wanted) if names else ""
+    chosen = choose(names, sampled) if names else Columns("text")
     for place, row in itertools.chain(first, rows):
-        if isinstance(row, dict) and column not in row:
-            raise UsageError(f"{path}, {place}: there is no {column or 'text'!r} in this row")
-        yield Cell(place, column, row[column] if isinstance(row, dict) else row)
+        for name in (name for name in chosen.required if isinstance(row, dict) and name not in row):
+            raise UsageError(f"{path}, {place}: there is no {name!r} in this row")
+        yield Row(place, chosen, row) if isinstance(row, dict) else Row(place, _BARE, {"": row})
 
 
-def _json_rows(path: Path, advance: Advance) -> Iterator[tuple[str, object]]:
+def _json_values(path: Path, advance: Advance) -> Iterator[tuple[str, object]]:
     """A value on each line, or one array, which is read whole."""
     lines, has_rows = enumerate(read_lines(path, advance), 1), False
     for number, line in lines:
@@ -55,26 +60,60 @@ def _parse(path: Path, line: int, text: str) -> Any:
     raise UsageError(f"{path}, {cause}; a file must have one whole row on each line, or one array of rows")
 
 
-def parquet_cells(path: Path, wanted: str | None, advance: Advance) -> Iterator[Cell]:
-    arrow, parquet = (extras.need(name, f"reading {path}") for name in ("pyarrow", "pyarrow.parquet"))
-    number = 0
+def arrow_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
+    """Of a Parquet or an Arrow file."""
+    arrow, is_parquet = extras.need("pyarrow", f"reading {path}"), kind_of(path) == "parquet"
+    batches, number = _parquet_batches if is_parquet else _ipc_batches, 0
     try:
-        with ExitStack() as stack:
-            source: Any = path
-            if is_gzip(path):  # the format is read from its end
-                source = stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(stack.enter_context(opened(path)), source)
-            file = stack.enter_context(parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False))
-            first = itertools.islice(file.iter_batches(SAMPLED_ROWS, use_threads=False), 1)
-            sampled = (row for batch in first for row in batch.to_pylist())
-            column, size = columns.choose(path, file.schema_arrow.names, sampled, wanted), path.stat().st_size
-            for group in range(file.num_row_groups):
-                for batch in file.iter_batches(_PARQUET_ROWS, [group], [column], use_threads=False):
-                    for value in batch.column(column):
-                        number += 1
-                        yield Cell(f"row {number}", column, value.as_py())
-                    advance(size * len(batch) // file.metadata.num_rows)
+        with _seekable(path) as source:
+            with closing(batches(source, None, lambda part: None)) as whole:
+                first = next(filter(len, whole), None)
+                if first is None:
+                    return
+                chosen = choose(first.schema.names, first.slice(0, SAMPLED_ROWS).to_pylist())
+            names, size = list(filter(chosen.reads, first.schema.names)), path.stat().st_size
+            for batch in batches(source, names, lambda part: advance(int(size * part))):
+                for cells in zip(*(batch.column(name) for name in names), strict=True):
+                    number += 1
+                    yield Row(f"row {number}", chosen, {n: cell.as_py() for n, cell in zip(names, cells, strict=True)})
     except UnicodeDecodeError:
-        raise UsageError(f"{path}, row {number}: the text is not UTF-8") from None
+        raise UsageError(f"{path}, row {number or 1}: the text is not UTF-8") from None
     except (arrow.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
+        raise UsageError(f"{path} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}") from None
+
+
+@contextmanager
+def _seekable(path: Path) -> Iterator[IO[bytes]]:
+    """Both formats are read from their end."""
+    with ExitStack() as stack:
+        if is_compressed(path):
+            source = stack.enter_context(tempfile.TemporaryFile())
+            with opened(path) as packed:
+                shutil.copyfileobj(packed, source)
+            yield source
+        else:
+            yield stack.enter_context(path.open("rb"))
+
+
+def _parquet_batches(source: IO[bytes], names: list[str] | None, done: _Done) -> Generator[Any, None, None]:
+    file = extras.need("pyarrow.parquet", "Parquet").ParquetFile(source, buffer_size=2**20, pre_buffer=False)
+    for group in range(file.num_row_groups):
+        for batch in file.iter_batches(_BATCH_ROWS, [group], names, use_threads=False):
+            yield batch
+            done(len(batch) / file.metadata.num_rows)
+
+
+def _ipc_batches(source: IO[bytes], names: list[str] | None, done: _Done) -> Generator[Any, None, None]:
+    ipc, size = extras.need("pyarrow.ipc", "Arrow"), source.seek(0, os.SEEK_END)
+    source.seek(0)
+    if source.read(len(_ARROW_FILE)) == _ARROW_FILE:
+        file = ipc.open_file(source)
+        for index in range(file.num_record_batches):
+            yield file.get_batch(index)
+            done(1 / file.num_record_batches)
+        return
+    position = source.seek(0)
+    for batch in ipc.open_stream(source):
+        yield batch
+        done((source.tell() - position) / size)
+        position = source.tell()

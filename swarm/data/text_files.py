@@ -2,19 +2,13 @@
 
 import codecs
 import io
+import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from swarm.data.sources import Advance, opened
+from swarm.data.opening import Advance, opened
 from swarm.errors import UsageError
 
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _PIECE = 2**16  # characters
 _BAD_BYTE = 0xDC00
 
@@ -45,7 +39,8 @@ def read_text(path: Path) -> str:
 
 def _read(path: Path, advance: Advance, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:
     with opened(path, advance) as raw:
-        encoding = next((name for mark, name in _MARKS if raw.peek(4).startswith(mark)), "utf-8-sig")
+        detected = json.detect_encoding(raw.peek(4))  # without a mark it guesses, and takes a binary file for UTF-16
+        encoding = detected if detected in ("utf-16", "utf-32") else "utf-8-sig"
         file, line = io.TextIOWrapper(raw, encoding, errors="swarm.mark"), 1
         while text := take(file):
             if flaw := _flaw(text, encoding.removesuffix("-sig")):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from swarm.data.sources import Advance, opened
+from swarm.data.opening import Advance, opened
 from swarm.data.tokenizers import Tokens
 from swarm.errors import UsageError
 
@@ -16,11 +16,21 @@ _PIECE = 2**20
 _MAX_ID = 2**19
 
 
+def check_width(path: Path, vocabulary: int) -> None:
+    """Ids that were cast to 16 bits wrap round to other valid ids, so nothing in the file would show the fault."""
+    with opened(path) as file:
+        if vocabulary > 2**16 and (piece := file.read(_PIECE)) and _width(piece) == 2:
+            raise UsageError(
+                f"{path} holds 16-bit token ids, and the tokenizer has {vocabulary:,} tokens, which need more bits: "
+                "give the --tokenizer that made the file, or write it again as uint32"
+            )
+
+
 def read_tokens(path: Path, vocabulary: int, advance: Advance) -> Iterator[Tokens]:
     with opened(path, advance) as file:
         piece, done = file.read(_PIECE), 0
         magic, _, announced = struct.unpack_from("<3I", piece.ljust(12, b"\0"))
-        width = _WIDTHS.get(magic) or _width(piece)
+        width = _width(piece)
         piece = piece[_HEADER_BYTES:] if magic in _WIDTHS else piece
         while piece:
             if len(piece) % width:
@@ -39,7 +49,9 @@ def read_tokens(path: Path, vocabulary: int, advance: Advance) -> Iterator[Token
 
 
 def _width(piece: bytes) -> int:
-    """Nothing in the file says it. But narrow ids that are read as wide ones are huge, unless all are tiny."""
+    """Only llm.c's header says it. But narrow ids that are read as wide ones are huge, unless all are tiny."""
+    if announced := _WIDTHS.get(int.from_bytes(piece[:4], "little")):
+        return announced
     for width in (8, 4):
         if piece and len(piece) % width == 0:
             wide = np.frombuffer(piece, f"<u{width}")

@@ -27,6 +27,7 @@ class Tokenizer(Protocol):
 
     def encode_pieces(self, pieces: Sequence[Piece]) -> list[Tokens]: ...
     def decode(self, tokens: Iterable[int]) -> str: ...
+    def spell(self, tokens: Iterable[int]) -> str: ...  # as `decode`, with special tokens written out
 
 
 def token_dtype(vocabulary: int) -> np.dtype[Any]:
@@ -46,6 +47,8 @@ class ByteTokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return bytes(tokens).decode(errors="replace")
+
+    spell = decode
 
 
 class CharTokenizer:
@@ -67,6 +70,8 @@ class CharTokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return "".join(self._alphabet[token] for token in tokens)
+
+    spell = decode
 
 
 def code_points(text: str) -> NDArray[np.uint32]:

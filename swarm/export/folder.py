@@ -1,5 +1,6 @@
 """Writing the folder: all of it or nothing, with the model and its tokenizer."""
 
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 
 from swarm import extras
 from swarm.checkpoint import casts, files
+from swarm.checkpoint.published import GENERATION_FILE
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import hf_source
 from swarm.data.hf_tokenizer import HfTokenizer
@@ -21,6 +23,8 @@ from swarm.models.gpt import GPT
 from swarm.models.gpt2 import as_gpt2
 from swarm.trained import TextModel, text_model
 from swarm.weights.dtypes import DTYPES
+
+log = logging.getLogger(__name__)
 
 
 def export(run: RunDir, out: Path, merge: bool = False, step: int | None = None, dtype: str | None = None) -> str:
@@ -52,23 +56,32 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
     if model.recipe.llama:
         return f"the model, as {save_llama(model, folder, dtype)}"
     if isinstance(module, GPT):
-        _round(as_gpt2(module, next(iter(model.end_tokens()), None)), dtype).save_pretrained(folder)
-        return "the model, as GPT-2"
-    if model.recipe.hf and model.recipe.hf.lora:
-        if not merge:
-            base = hf_source(model.recipe.model)
-            module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
-            _round(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
-            return f"the adapter for {base}"
-        module = hf.merged(module)
+        module = as_gpt2(module, next(iter(model.end_tokens()), None))
+    generation, is_hf = module.generation_config, isinstance(model.tokenizer, HfTokenizer)
+    own = hf.end_tokens(generation, None)
+    if added := [token for token in model.end_tokens() if is_hf and token not in own]:
+        generation.eos_token_id = own + added
+        generation._from_model_config = False  # or transformers may prefer the config's ids
+    lora = model.recipe.hf and model.recipe.hf.lora
+    if lora and not merge:
+        base = hf_source(model.recipe.model)
+        module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
+        _round(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
+        (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
+        if added and model.recipe.conversations:
+            generation.to_json_file(folder / GENERATION_FILE)
+            log.warning(
+                "transformers takes an adapter's stop tokens from its base, which lacks %s: export with --merge, or "
+                "give generate() the generation_config=GenerationConfig.from_pretrained(...) of this folder",
+                model.tokenizer.spell(added),
+            )
+        return f"the adapter for {base}"
+    module = hf.merged(module) if lora else module
     # transformers reads settings that it refuses to write, and published models have them.
-    generation, module.generation_config = module.generation_config, type(module.generation_config)()
+    module.generation_config = type(generation)()
     _round(module, dtype).save_pretrained(folder)
-    if isinstance(model.tokenizer, HfTokenizer):
-        generation.eos_token_id = hf.end_tokens(generation, model.tokenizer.end) or None
-    generation.to_json_file(folder / "generation_config.json")
-    return "the whole model"
+    generation.to_json_file(folder / GENERATION_FILE)
+    return "the whole model" if model.recipe.hf else "the model, as GPT-2"
 
 
 def _round(module: Any, dtype: torch.dtype | None, only_trained: bool = False) -> Any:

@@ -5,14 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from torch import nn
+
 from swarm.bus.messages import Ranges
 from swarm.bus.recipe import TextRecipe
 from swarm.config import FINE_TUNING_RATE, TEXT_ONLY, Config, is_given
+from swarm.data.hf_tokenizer import HfTokenizer
+from swarm.data.mixture import Mixture
 from swarm.data.order import sample_indices
 from swarm.errors import UsageError
 from swarm.fields import flag
 from swarm.task import Task, load_task
 from swarm.tasks import starting
+from swarm.tasks.frozen_head import warn_of_unlearnable_end
 from swarm.tasks.preparing import Prepared, prepare
 from swarm.tasks.text import text_task
 
@@ -33,13 +38,18 @@ class Job:
 
     @classmethod
     def build(
-        cls, task: Task | None, config: Config, inherited: TextRecipe | None = None, tokenizer: Path | None = None
+        cls,
+        task: Task | None,
+        config: Config,
+        inherited: TextRecipe | None = None,
+        tokenizer: Path | None = None,
+        is_resume: bool = False,
     ) -> Self:
         """Without `inherited`, a built-in model looks for its shape where the config says that it starts from."""
         if task is None and config.task is None:
             if inherited is None:
                 inherited, tokenizer = starting.described(config)
-            text = prepare(config, inherited, tokenizer)
+            text = prepare(config, inherited, tokenizer, is_resume)
             return cls(text_task(text.recipe, text.data, text.validation, text.source), text)
         if given := [flag(name) for name in (*TEXT_ONLY, "validation_fraction") if is_given(config, name)]:
             raise UsageError(
@@ -70,6 +80,12 @@ class Job:
         is_imported = self.recipe is not None and self.recipe.origin is not None
         return replace(config, lr=FINE_TUNING_RATE) if is_imported and config.lr is None else config
 
+    def check_model(self, module: nn.Module) -> None:
+        """Warns of what the model, with its first weights, cannot learn from this data."""
+        recipe, tokenizer = (self.text.recipe, self.text.tokenizer) if self.text else (None, None)
+        if recipe and recipe.conversations and recipe.hf and recipe.hf.lora and isinstance(tokenizer, HfTokenizer):
+            warn_of_unlearnable_end(module, tokenizer)
+
     def perplexity(self, loss: float | None) -> float | None:
         return perplexity(loss) if self.text else None
 
@@ -80,4 +96,8 @@ class Job:
         return max(1, min(config.batch_size, _LOGITS_IN_A_PASS // logits))
 
     def lease_payload(self, positions: Ranges, seed: int) -> bytes:
-        return self.text.data.pack(sample_indices(positions, len(self.text.data), seed)) if self.text else b""
+        if self.text is None:
+            return b""
+        if isinstance(self.text.data, Mixture):  # which shuffles each corpus by itself
+            return self.text.data.pack(position for start, stop in positions for position in range(start, stop))
+        return self.text.data.pack(sample_indices(positions, len(self.text.data), seed))

@@ -1,23 +1,25 @@
 """From a run's settings to the built-in task: its recipe, its tokenizer, and its samples."""
 
+import logging
 from pathlib import Path
 from typing import NamedTuple
 
-import xxhash
-
 from swarm.bus.recipe import HfModel, LlamaShape, Lora, TextRecipe
 from swarm.config import Config, absolute_name, hf_source, tokenizer_name
-from swarm.data import prepared
-from swarm.data.corpus import built_in_text
 from swarm.data.hf_tokenizer import HfTokenizer
-from swarm.data.prepared import Corpus
-from swarm.data.sources import find_files
-from swarm.data.tokenizers import ByteTokenizer, CharTokenizer, Piece, Tokenizer
+from swarm.data.mixture import Mixture
+from swarm.data.prepared import DATA_VERSION
+from swarm.data.preview import CLOSE, OPEN, preview
+from swarm.data.tokenizers import ByteTokenizer, CharTokenizer
 from swarm.errors import UsageError
 from swarm.models import hf, llama_config
+from swarm.task import Dataset
 from swarm.tasks import shaping
-from swarm.tasks.splitting import Samples, split
+from swarm.tasks.corpora import DataFiles, digest_of
+from swarm.tasks.splitting import Samples, WeightedCorpus, split
 from swarm.tasks.starting import PRETRAINED_CONTEXT
+
+log = logging.getLogger(__name__)
 
 _BUILT_IN_CONTEXT = 64
 
@@ -27,8 +29,8 @@ AnyTokenizer = CharTokenizer | ByteTokenizer | HfTokenizer
 class Prepared(NamedTuple):
     recipe: TextRecipe
     tokenizer: AnyTokenizer
-    data: Samples
-    validation: Samples | None
+    data: Samples | Mixture
+    validation: Dataset | None
     digest: str  # of the tokens of --data
     source: str  # of the pretrained weights, if they are needed
 
@@ -51,29 +53,23 @@ def lora_of(config: Config) -> Lora | None:
     return Lora(config.lora_rank, config.lora_alpha or 2.0 * config.lora_rank, tuple(sorted(targets)))
 
 
-def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None) -> Prepared:
+def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None, is_resume: bool = False) -> Prepared:
     """Weights that a run starts from bring their alphabet and their architecture, in `inherited`."""
-    held_out_files = find_files(config.validation_data)
-    files = find_files(config.data, but=held_out_files)
+    files = DataFiles(config)
     model, source = _hf_model(config, inherited)
     parent = inherited if inherited and model is None and inherited.model == config.model else None
     name = absolute_name(config.tokenizer or (parent.tokenizer if parent else tokenizer_name(config)))
     context, alphabet = _context(config, model, parent), ""
     if name == "char":
-        alphabet = (inherited and inherited.alphabet) or _alphabet(files, held_out_files, config.text_column)
+        alphabet = (inherited and inherited.alphabet) or files.alphabet()
     tokenizer = load_tokenizer(name, alphabet, kept if inherited and inherited.tokenizer == name else None)
     llama = _llama(config, parent, tokenizer.size)
     rows = hf.vocabulary(model) if model else llama.vocabulary if parent and llama else None
-
-    def read(paths: list[Path]) -> Corpus:
-        found = prepared.corpus(paths, config.text_column, tokenizer, context) if paths else _built_in(tokenizer)
-        if rows and found.largest >= rows:
-            raise UsageError(
-                f"the data has the token {found.largest}, and the model only {rows}: use the model's own tokenizer"
-            )
-        return found
-
-    corpus = read(files)
+    version = files.version_for(inherited.data_version, tokenizer, context) if is_resume and inherited else DATA_VERSION
+    corpora, held_out = files.read(tokenizer, context, version)
+    largest = max([each.corpus.largest for each in corpora] + [held_out.largest if held_out else 0])
+    if rows and largest >= rows:
+        raise UsageError(f"the data has the token {largest}, and the model only {rows}: use the model's own tokenizer")
     recipe = TextRecipe(
         absolute_name(config.model),
         *((llama.layers, llama.heads, llama.width) if llama else shaping.gpt_sizes(config, parent)),
@@ -81,14 +77,26 @@ def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None) -> 
         tokenizer=name,
         alphabet=alphabet,
         vocabulary=tokenizer.size,
-        conversations=corpus.ends is not None,
+        conversations=corpora[0].corpus.ends is not None,
         hf=model,
         llama=llama,
         z_loss=config.z_loss,
         origin=parent.origin if parent else None,
+        data_version=version,
     )
-    data, validation = split(corpus, read(held_out_files) if held_out_files else None, recipe, config)
-    return Prepared(recipe, tokenizer, data, validation, corpus.digest, source)
+    data, validation = split(corpora, held_out, recipe, config)
+    _show(corpora, data, tokenizer)
+    return Prepared(recipe, tokenizer, data, validation, digest_of(corpora), source)
+
+
+def _show(corpora: list[WeightedCorpus], data: Samples | Mixture, tokenizer: AnyTokenizer) -> None:
+    for (name, share, _), part in zip(corpora, data.parts if isinstance(data, Mixture) else [data], strict=True):
+        if name:
+            passes = float(share) * len(data) / len(part)
+            log.info(
+                "%s gives %.3g%% of the samples: %.3g passes an epoch over its %d", name, 100 * share, passes, len(part)
+            )
+        log.info("the first sample, with what is learnt in %s %s: %s", OPEN, CLOSE, preview(part[0], tokenizer))
 
 
 def _hf_model(config: Config, inherited: TextRecipe | None) -> tuple[HfModel | None, str]:
@@ -96,6 +104,8 @@ def _hf_model(config: Config, inherited: TextRecipe | None) -> tuple[HfModel | N
     if source is None:
         return None, ""
     lora = lora_of(config)
+    if lora and lora.targets and any("all-linear" in names for names in config.lora_targets):
+        log.warning("all-linear counts only alone, so just %s get adapters: name each layer", " ".join(lora.targets))
     if inherited and inherited.hf and inherited.model == absolute_name(config.model):
         return HfModel(inherited.hf.config, inherited.hf.generation, lora), ""
     return hf.describe(source, lora), source
@@ -113,13 +123,3 @@ def _context(config: Config, model: HfModel | None, parent: TextRecipe | None) -
     if config.context and most and config.context > most:
         raise UsageError(f"--context {config.context} is more than this model's {most} positions")
     return config.context or (parent.context if parent else default_context(model))
-
-
-def _alphabet(files: list[Path], held_out_files: list[Path], column: str | None) -> str:
-    training = prepared.alphabet(files, column) if files else built_in_text()
-    return "".join(sorted({*training, *(prepared.alphabet(held_out_files, column) if held_out_files else "")}))
-
-
-def _built_in(tokenizer: Tokenizer) -> Corpus:
-    (tokens,) = tokenizer.encode_pieces([Piece("", built_in_text())])
-    return Corpus(tokens, xxhash.xxh3_64_hexdigest(tokens.data), int(tokens.max()))

@@ -43,6 +43,10 @@ def parquet(**columns):
     return out.getvalue()
 
 
+def zstd(content):
+    return pyarrow.compress(content, "zstd", asbytes=True)
+
+
 TABLES = {
     "a.jsonl": jsonl(),
     "unescaped.NDJSON": jsonl(ensure_ascii=False),
@@ -66,7 +70,8 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, name):
         content = TABLES[name].replace("\n", line_end).encode(encoding)
         (plain := tmp_path / f"{number}{name}").write_bytes(content)
         (packed := tmp_path / f"{number}{name}.GZ").write_bytes(gzip.compress(content))
-        assert read(plain) == read(packed) == CLEAN
+        (frames := tmp_path / f"{number}{name}.Zst").write_bytes(zstd(content[:9]) + zstd(content[9:]))
+        assert read(plain) == read(packed) == read(frames) == CLEAN
 
 
 @pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.large_string(), pyarrow.dictionary("int8", "string")])
@@ -76,6 +81,7 @@ def test_parquet(tmp_path, kind):
         "a.parquet": content,
         "b.parquet.gzip": content,
         "c.PARQUET.gz": gzip.compress(content),
+        "d.parquet.zst": zstd(content),
     }.items():
         (tmp_path / name).write_bytes(stored)
         assert read(tmp_path / name) == CLEAN
@@ -95,6 +101,8 @@ def test_the_column_can_be_named(tmp_path):
         ("speech.tsv", 'id\ttext\n1\t"No," he said.\n2\tso\n', ['"No," he said.', "so"]),
         ("types.csv", "id,type,body\n1,image,a cat\n2,text,a dog\n", ["a cat", "a dog"]),
         ("spaced.csv", 'id, text\n1, "so, then"\n2, no\n', ["so, then", "no"]),
+        ("apostrophes.csv", "id,text,n\n1,'tis so',3\n2,'b',4\n", ["'tis so'", "'b'"]),
+        ("heading.tsv", "id\tsize, in cm\ttext\n1\t2\ta, b\n2\t3\tc, d\n", ["a, b", "c, d"]),
         ("joined.csv", "\ufeffid,text\n1,a\n\ufeffid,text\n2,b\n", ["a", "b"]),
         ("ids.jsonl", '{"id": "a_0", "body": "a cat"}\n{"id": "a_1", "body": "b"}', ["a cat", "b"]),
     ],
@@ -118,7 +126,10 @@ BROKEN = {
     "half.jsonl": (b'{"text": "a\\ud83d"}\n', "line 1: .* is half of a character"),
     "two.jsonl": (b'{"prompt": "a b", "answer": "b c"}\n', "'prompt', 'answer', more than one of them like text"),
     "both.jsonl": (b'{"text": "a", "messages": []}\n', "name one with --text-column"),
-    "sharegpt.jsonl": (b'{"messages": [{"from": "gpt", "value": "a"}]}\n', "line 1: a message must have a `role`"),
+    "keys.jsonl": (b'{"messages": [{"who": "gpt", "value": "a"}]}\n', "line 1: a message must have a `role`"),
+    "cut.txt.zst": (zstd(bytes(range(32, 127)) * 1000)[:-9], "cut short"),
+    "cut.arrow": (b"ARROW1\0\0" + bytes(50), "not a whole Arrow file"),
+    "text.arrow": (b"some words", "not a whole Arrow file"),
     "comma.csv": (b'id,text\n1,"a\nb"\n2,so, then\n', "line 4: the row has 3 cells and the header 2"),
     "quote.csv": (b'id,text\n1,a\n2,"b\n3,c\n', "line 3: a quote in this row is not closed"),
     "headless.csv": (b"1,It was a dark night.\n2,It rained.\n", "line 1: .* may not be a header"),
@@ -157,6 +168,19 @@ def test_token_files(tmp_path, dtype, header):
     start = struct.pack("<256I", header, 1, len(ids), *[0] * 253) if header else b""
     (tmp_path / "train.bin").write_bytes(start + ids.astype(dtype).tobytes())
     assert read(tmp_path / "train.bin") == ids.astype(np.uint8).tobytes()
+
+
+@pytest.mark.parametrize("header", [b"", struct.pack("<256I", 20240520, 1, 1000, *[0] * 253)])
+def test_16_bit_ids_cannot_be_those_of_a_larger_vocabulary(tmp_path, header):
+    ids, tokenizer = np.arange(1000) * 150, ByteTokenizer()
+    (narrow := tmp_path / "narrow.bin").write_bytes(header + ids.astype("<u2").tobytes())
+    (wide := tmp_path / "wide.bin").write_bytes(ids.astype("<u4").tobytes())
+    tokenizer.size, tokenizer.identity = 151_000, "large"
+    with pytest.raises(swarm.UsageError, match=r"narrow.bin holds 16-bit token ids, .* has 151,000 tokens"):
+        prepared.corpus([narrow], None, tokenizer, 8)
+    assert (prepared.corpus([wide], None, tokenizer, 8).tokens == ids).all()
+    tokenizer.size, tokenizer.identity = 2**16, "just fits"
+    assert (prepared.corpus([narrow], None, tokenizer, 8).tokens == ids % 2**16).all()
 
 
 def test_token_files_need_their_tokenizer(tmp_path):

@@ -40,6 +40,19 @@ def test_a_long_text_has_the_tokens_that_it_has_in_one_piece(tmp_path, style):
     assert tokens.tolist() == [token for each in documents for token in (*tokenizer.encode(each), 1)]
 
 
+@pytest.mark.parametrize(("style", "start"), [("bytes", ""), ("pieces", "<s>")])
+def test_a_document_has_its_start_and_end_token_once(tmp_path, style, start):
+    tokenizer, long = hf.tokenizer(tmp_path / "tokenizer", style), built_in_text()[: 2**16 - 5].rstrip()
+    for words in ("one </s> two", long):
+        spelt = [words, f"{start}{words}</s>", f"{start * 2}{words}</s></s>\n", f"{words}</s>"]
+        expected = [*tokenizer.encode(words), 1] * len(spelt)
+        table = hf.write_rows(tmp_path / "a.jsonl", [{"text": each} for each in spelt])
+        for number, each in enumerate(spelt):
+            (tmp_path / f"{number}.txt").write_text(each, encoding="utf-8")
+        for data in (table, tmp_path / "*.txt"):
+            assert build(tmp_path, data, context=4).task.data.tokens.tolist() == expected
+
+
 def test_a_text_without_a_break_loses_nothing(tmp_path):
     tokenizer, words = hf.tokenizer(tmp_path / "tokenizer"), "thethen猫" * 30_000
     (tmp_path / "a.txt").write_text(words, encoding="utf-8")
@@ -69,14 +82,17 @@ def test_memory_does_not_grow_with_a_file_that_has_no_newline(tmp_path, tokenize
 
 TEMPLATES = {
     "usual": (hf.TEMPLATE, "It is blue.<done>Yes 猫<done>"),
-    "plain": ("{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n{% endfor %}", "It is blue.\nYes 猫\n"),
+    "plain": (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content | trim }}\n{% endfor %}",
+        "It is blue.\nYes 猫\n</s>",
+    ),
     "space before the end": (
         "{% for m in messages %}[{{ m.role }}]\n{{ m.content | trim }} </s>{% endfor %}",
         "It is blue. </s>Yes 猫 </s>",
     ),
     "rewrites the last turn": (
         hf.TEMPLATE.replace("{{ m.content", "{% if loop.last %}[think]\n{% endif %}{{ m.content"),
-        "It is blue.<done>Yes 猫<done>",
+        "It is blue.<done>[think]\nYes 猫<done>",
     ),
 }
 
@@ -89,7 +105,7 @@ def test_only_the_assistant_is_learnt(tmp_path, name):
     sample = build(tmp_path, hf.write_rows(tmp_path / "a.jsonl", [row]), context=200).task.data[0]
     assert learnt(tokenizer, sample) == TEMPLATES[name][1]
     whole = tokenizer.apply_chat_template(row["messages"], return_dict=False)
-    assert torch.where(sample < 0, ~sample, sample).tolist() == whole[: len(sample)]
+    assert torch.where(sample < 0, ~sample, sample).tolist() == [*whole, 1][: len(sample)]
 
 
 def test_conversations_that_are_cut_or_teach_nothing_are_reported(tmp_path, caplog):

@@ -1,0 +1,205 @@
+"""A tokenizer's chat template: running it, and finding out its habits by running it on small conversations."""
+
+import inspect
+import json
+import re
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from swarm.data.messages import ASSISTANT, Message
+from swarm.errors import UsageError, first_line
+
+MARK = "SwarmMark7Q"  # put into a message to see where it lands; letters and digits pass through any escaping
+
+_DATE_FILTERS = "".join(
+    f"|replace('%{code}', '{datetime(2025, 1, 1).strftime('%' + code)}')" for code in "aAbBdHIMmpSYy"
+)
+_FIXED_DATE = "{% macro strftime_now(form) %}{{ form|replace('%-', '%')" + _DATE_FILTERS + " }}{% endmacro %}{{ '' }}"
+_GENERATION_MARKER = re.compile(r"\{%-?\s*generation\s*-?%\}")
+
+_CALL_ID = "call00001"  # Mistral's template takes only nine letters and digits
+_PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}, "required": ["x"]}
+_TOOLS = {"tools": [{"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}]}
+_QUESTION: Message = {"role": "user", "content": f"{MARK}question"}
+_REPLY: Message = {"role": ASSISTANT, "content": f"{MARK}reply"}
+_NEXT: Message = {"role": "user", "content": f"{MARK}next"}
+_RESULT: Message = _NEXT | {"role": "tool", "name": "f", "tool_call_id": _CALL_ID}
+_CALL: Message = {
+    "role": ASSISTANT,
+    "content": "",
+    "tool_calls": [
+        {"id": _CALL_ID, "type": "function", "function": {"name": "f", "arguments": {"x": _REPLY["content"]}}}
+    ],
+}
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the beginning that both have."""
+    return bisect_left(range(min(len(one), len(other))), True, key=lambda last: one[: last + 1] != other[: last + 1])
+
+
+class TurnEnd(NamedTuple):
+    """The token that ends a turn of the assistant. GLM's is the next turn's first, so it writes none after the last."""
+
+    last: int | None  # at the end of the conversation
+    followed: int | None  # before another message
+
+
+class CallStyle(NamedTuple):
+    """How a template wants a tool call. DeepSeek's, for one, takes it only in OpenAI's own form."""
+
+    null_content: bool = False
+    arguments_as_text: bool = False
+
+    def applied(self, message: Message) -> Message:
+        calls = message["tool_calls"]
+        if self.arguments_as_text:
+            texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+            calls = [
+                call | {"function": call["function"] | {"arguments": text}}
+                for call, text in zip(calls, texts, strict=True)
+            ]
+        return message | {"tool_calls": calls, "content": message["content"] or (None if self.null_content else "")}
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, backend: Any) -> None:
+        """`tokenizer` is transformers', and `backend` a `tokenizers.Tokenizer` that neither pads nor truncates."""
+        self._tokenizer, self.backend = tokenizer, backend
+        self.added_tokens = {token: each.content for token, each in backend.get_added_tokens_decoder().items()}
+        self._arguments = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self._arguments -= {"tools", "documents"}
+
+    def render(self, messages: list[Message], variables: Mapping[str, Any], reply_follows: bool = False) -> str:
+        return str(self.apply(self._styled(messages), variables, tokenize=False, add_generation_prompt=reply_follows))
+
+    def prompt(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """What the model is given in order to write the next reply."""
+        return self.render(messages, variables, reply_follows=True) + self.missing_header
+
+    def assistant_mask(self, messages: list[Message], variables: Mapping[str, Any]) -> list[int] | None:
+        """For each token, whether it is inside `{% generation %}`. None if the template has no such markers."""
+        if not _GENERATION_MARKER.search(self._source(variables)):
+            return None
+        options = {"return_dict": True, "return_assistant_tokens_mask": True}
+        return list(self.apply(self._styled(messages), variables, **options)["assistant_masks"])
+
+    def apply(self, messages: list[Message], variables: Mapping[str, Any], **options: Any) -> Any:
+        """transformers' `apply_chat_template`. A run's tokens must be the same on any day, so the date is fixed."""
+        for name in sorted(self._arguments & variables.keys()):
+            raise UsageError(f"chat_template_kwargs cannot set {name!r}, which is no variable of a template")
+        source = self._source(variables)
+        try:
+            source = _FIXED_DATE + source if "strftime_now" in source else source
+            return self._tokenizer.apply_chat_template(messages, chat_template=source, **variables, **options)
+        except Exception as error:  # a template is a program, and raises what it likes
+            raise UsageError(f"the chat template refuses this conversation: {first_line(error)}") from None
+
+    @cached_property
+    def stop_tokens(self) -> list[int]:
+        """Those that end generation, the one after a plain reply first."""
+        reply, call = self.reply_end, self.call_end
+        plain = next((token for token in reply if token is not None), self._tokenizer.eos_token_id)
+        return [token for token in dict.fromkeys([plain, *(call if call != reply else ())]) if token is not None]
+
+    @cached_property
+    def reply_end(self) -> TurnEnd:
+        shared, end = self._closing(_REPLY, _NEXT, {})
+        if not shared:
+            return end
+        # Some templates always end with the generation prompt, so what opens a turn is shared too.
+        opening = self._special_tokens(self.render([_QUESTION], {}).partition(_QUESTION["content"])[0])
+        opener = next((token for token in opening if token != self._tokenizer.bos_token_id), None)
+        shared = shared[:1] + list(
+            takewhile(lambda token: token not in (opener, self._tokenizer.bos_token_id), shared[1:])
+        )
+        token = self._tokenizer.eos_token_id if self._tokenizer.eos_token_id in shared else shared[-1]
+        return TurnEnd(token, token)
+
+    @cached_property
+    def call_end(self) -> TurnEnd:
+        """After tool calls, whose own closing tags are special tokens too."""
+        shared, end = self._closing(_CALL, _RESULT, _TOOLS)
+        if self.reply_end.last in shared or not (shared or end.last is not None or end.followed is not None):
+            return self.reply_end
+        is_closed = self.reply_end.last is not None and bool(shared) and end.last is None
+        return TurnEnd(shared[-1], shared[-1]) if is_closed else end
+
+    @cached_property
+    def generation_prompt(self) -> str:
+        """What `prompt` adds to a conversation."""
+        with suppress(UsageError):
+            prompt = self.prompt([_QUESTION], {})
+            return prompt[shared_length(prompt, self.render([_QUESTION], {})) :]
+        return ""
+
+    @cached_property
+    def missing_header(self) -> str:
+        """What stands before a reply in a template that ignores `add_generation_prompt`, such as "Assistant:"."""
+        with suppress(UsageError):
+            asked, answered = self.render([_QUESTION], {}), self.render([_QUESTION, _REPLY], {})
+            header, found, _ = answered.removeprefix(asked).partition(_REPLY["content"])
+            if found and answered.startswith(asked) and asked == self.render([_QUESTION], {}, reply_follows=True):
+                return header.rstrip(" ") if header.strip() else ""  # a space belongs to the reply's first token
+        return ""
+
+    def is_applied_to(self, prompt: str) -> bool:
+        """Whether a prompt has been through this template already."""
+        return bool(self._turn_change) and self._turn_change in prompt
+
+    @cached_property
+    def _turn_change(self) -> str:
+        with suppress(UsageError):
+            texts = self.prompt([_QUESTION], {}), self.render([_QUESTION, _REPLY], {})
+            prompted, answered = (text.partition(_QUESTION["content"])[2] for text in texts)
+            change = prompted[: shared_length(prompted, answered)]
+            return change.strip() if self._special_tokens(change) else ""
+        return ""
+
+    @cached_property
+    def _call_style(self) -> CallStyle:
+        for style in (CallStyle(null, text) for null in (False, True) for text in (False, True)):
+            with suppress(UsageError):
+                text = self.apply([_QUESTION, style.applied(_CALL)], _TOOLS, tokenize=False)
+                if _REPLY["content"] in text and repr({"x": _REPLY["content"]}) not in text:
+                    return style
+        return CallStyle()
+
+    @cached_property
+    def _knows_developer(self) -> bool:
+        return "developer" in str(self._tokenizer.chat_template)
+
+    def _styled(self, messages: list[Message]) -> list[Message]:
+        """`developer` is OpenAI's newer name for `system`."""
+        messages = [self._call_style.applied(each) if each.get("tool_calls") else each for each in messages]
+        if self._knows_developer:
+            return messages
+        return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+
+    def _source(self, variables: Mapping[str, Any]) -> str:
+        """A tokenizer may have a second template, for tools."""
+        try:
+            return str(self._tokenizer.get_chat_template(tools=variables.get("tools")))
+        except ValueError as error:
+            raise UsageError(f"the tokenizer has no default chat template: {first_line(error)}") from None
+
+    def _closing(self, turn: Message, after: Message, variables: Mapping[str, Any]) -> tuple[list[int], TurnEnd]:
+        """The special tokens that follow a turn whether or not it is the last; then the next one in each case."""
+        closings = []
+        for messages in ([_QUESTION, turn], [_QUESTION, turn, after]):
+            try:
+                text = self.render(messages, variables).partition(_REPLY["content"])[2].partition(after["content"])[0]
+            except UsageError:
+                text = ""
+            closings.append(self._special_tokens(text))
+        count = shared_length(*closings)
+        return closings[0][:count], TurnEnd(*(next(iter(closing[count:]), None) for closing in closings))
+
+    def _special_tokens(self, text: str) -> list[int]:
+        tokens = self.backend.encode(text, add_special_tokens=False).ids
+        return [token for token in tokens if self.added_tokens.get(token, "").strip()]

@@ -1,0 +1,124 @@
+"""Conversations as OpenAI, TRL and ShareGPT store them, in the one form that chat templates take."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from swarm.data.columns import folded
+from swarm.errors import UsageError
+
+Message = dict[str, Any]
+
+ASSISTANT = "assistant"
+REASONING = ("reasoning_content", "reasoning", "thinking")  # templates differ in which they read
+KNOWN_ROLES = ("system", "developer", "user", ASSISTANT, "tool", "ipython")
+
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "model", "ai", "function_call"), ASSISTANT),
+    **dict.fromkeys(("function", "function_response", "observation"), "tool"),
+}
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+_WEIGHT_KEYS = ("weight", "train", "loss")  # OpenAI's and Mistral's, axolotl's, ms-swift's
+_CONTENT_KEYS = {"content", "value", "tool_calls", "function_call", "refusal"}
+_BESIDE_NO_CONTENT = {"role", "name", "tool_call_id", *_WEIGHT_KEYS, *REASONING}
+_AS_TEXT = re.compile(
+    r"""\[\s*\{\s*["'](role["']\s*:|content["']\s*:|from["']\s*:\s*["'](human|system|user|gpt))""", re.I
+)
+_PYTHON_REPR = re.compile(r"\[?\s*\{\s*'")
+
+
+def is_blank(value: object) -> bool:
+    """A missing cell is null in Arrow, empty in CSV, and NaN in JSON that comes from pandas."""
+    return value in (None, "", []) or (isinstance(value, float) and math.isnan(value))
+
+
+def are_messages(value: object) -> bool:
+    """A list, or a list as JSON text, which is how a CSV file holds one."""
+    return isinstance(value, list) or (isinstance(value, str) and bool(_AS_TEXT.match(value)))
+
+
+def parsed(value: object, what: str) -> Any:
+    """JSON text is parsed. Anything else has been already."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError) as error:
+        cause = "as Python prints them; write them with json.dumps" if _PYTHON_REPR.match(value) else error
+        raise UsageError(f"{what} are not JSON ({cause})") from None
+
+
+def plain_text(text: str) -> str:
+    """With the line ends that a text or CSV file gives."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{text[error.start]!a} is half of a character") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def read_messages(value: object) -> list[Message]:
+    """Each has a `role` and a `content` that is text. A reply that is only context has `"weight": 0`."""
+    listed = parsed(value, "the messages")
+    if not isinstance(listed, list):
+        raise UsageError(f"{listed!r:.60} is not a list of messages")
+    return [_message(each) for each in listed]
+
+
+def read_tools(value: object) -> list[dict[str, Any]]:
+    tools = parsed(value, "the tools")
+    tools = [parsed(each, "the tools") for each in tools] if isinstance(tools, list) else [None]
+    if not all(isinstance(each, dict) for each in tools):
+        raise UsageError(f"the tools must be a list of JSON schemas, and {value!r:.60} is not")
+    return tools
+
+
+def _message(value: object) -> Message:
+    if isinstance(value, str) and value.startswith("{"):  # an Arrow column of type JSON
+        value = parsed(value, "the messages")
+    given = {folded(key): each for key, each in value.items()} if isinstance(value, Mapping) else {}
+    message = {_SHAREGPT_KEYS.get(key, key): each for key, each in given.items() if each is not None}
+    role = message.get("role")
+    is_empty = message.keys() <= _BESIDE_NO_CONTENT  # a null content, which Arrow does not tell from a missing one
+    if not isinstance(role, str) or not (is_empty or given.keys() & _CONTENT_KEYS):
+        raise UsageError(f"a message must have a `role` and a `content`, and {value!r:.80} does not")
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if folded(role) == "function_call":  # ShareGPT gives a call a message of its own
+        calls = message.pop("content", None)
+    message["role"] = _ROLES.get(folded(role), folded(role))
+    message["content"] = plain_text(_content(message.get("content") or message.pop("refusal", message.get("content"))))
+    if calls := parsed(calls, "the tool calls"):
+        message["tool_calls"] = [_tool_call(each) for each in (calls if isinstance(calls, list) else [calls])]
+    if reasoning := next(filter(None, map(message.get, REASONING)), None):
+        message |= dict.fromkeys(REASONING, plain_text(_content(reasoning)))
+    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
+    for weight in (weight for weight in weights if weight not in (0, 1)):
+        raise UsageError(f"a message's weight must be 0 or 1, and {weight!r:.20} is neither")
+    return message if all(weights) else message | {"weight": 0}
+
+
+def _content(content: object) -> str:
+    """Text, or text in parts."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    parts = content if isinstance(content, list) else [None]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    for part in (part for part, text in zip(parts, texts, strict=True) if not isinstance(text, str)):
+        raise UsageError(f"the content of a message must be text, and {part or content!r:.60} is not")
+    return "".join(map(str, texts))
+
+
+def _tool_call(value: object) -> dict[str, Any]:
+    """With its arguments as an object. OpenAI's files have them as JSON text."""
+    call = parsed(value, "the tool calls")
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UsageError(f"a tool call must have a function's `name`, and {value!r:.80} does not")
+    arguments = parsed(function.get("arguments") or function.get("parameters") or {}, "the arguments of a tool call")
+    if not isinstance(arguments, dict):
+        raise UsageError(f"the arguments of a tool call must be a JSON object, and {arguments!r:.60} is not")
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
