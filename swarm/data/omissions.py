@@ -60,8 +60,9 @@ class _Marks:
         return tool | {"name": f"{tool['name']}{self.new('the list of tools', -1)}"} if "name" in tool else tool
 
     def _in_call(self, call: dict[str, Any], index: int) -> dict[str, Any]:
-        arguments = call["function"]["arguments"] | {"mark": self.new(_TOOL_CALLS, index)}
-        return call | {"function": call["function"] | {"arguments": arguments}}
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        arguments = arguments and arguments | {"mark": self.new(_TOOL_CALLS, index)}
+        return call | {"function": {"name": name + self.new(_TOOL_CALLS, index), "arguments": arguments}}
 
 
 def find_omissions(template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any]) -> Omissions:

@@ -190,15 +190,11 @@ def _conversation(
         omissions = find_omissions(template, messages, document.variables)
         for part in omissions.parts:
             note(f"conversations from which the chat template drops {part}" + ", passed over" * omissions.is_fatal)
-        if template.missing_header:
-            note(
-                f"conversations under a template without a generation prompt; add {template.missing_header!r} to yours"
-            )
-        return (
-            None
-            if omissions.is_fatal
-            else Tokenised(*tokenizer.encode_conversation(messages, document.variables, note))
-        )
+        if omissions.is_fatal:
+            return None
+        if header := template.missing_header:
+            note(f"conversations whose template has no generation prompt, so outside swarm end prompts with {header!r}")
+        return Tokenised(*tokenizer.encode_conversation(messages, document.variables, note))
     except UsageError as error:
         raise UsageError(f"{document.place}: {error}") from None
 

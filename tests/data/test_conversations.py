@@ -34,6 +34,11 @@ MASKS = {
         TOOL_USE,
         ["CALL lamp {}<|result|>", "Mild.<done>"],
     ),
+    "a call without arguments": (
+        TOOLS.replace(" {{ c.function.arguments | tojson }}", ""),
+        TOOL_USE,
+        ["CALL lamp<done>", "Mild.<done>"],
+    ),
     "a result must have its call": (
         "{% for m in messages if m.role == 'tool' and not messages[1].tool_calls %}{{ raise_exception('no call') }}"
         "{% endfor %}" + TOOLS,
