@@ -17,14 +17,15 @@ import numpy as np
 from swarm.data import columns
 from swarm.data.chat_template import ChatTemplate, shared_length
 from swarm.data.columns import Columns, Sample, Wanted
+from swarm.data.conversations import cut_to_context
 from swarm.data.documents import Conversation, Document, Text, table_rows, whole_file
 from swarm.data.hf_tokenizer import HfTokenizer
 from swarm.data.messages import ASSISTANT, Message
 from swarm.data.notes import Notes
 from swarm.data.opening import Advance
 from swarm.data.token_files import read_tokens
-from swarm.data.tokenising import TextEncoder, Tokenised, cut_to_context
-from swarm.data.tokenizers import Tokenizer
+from swarm.data.tokenising import TextEncoder
+from swarm.data.tokenizers import Tokenised, Tokenizer
 from swarm.errors import UsageError
 
 _CHAT = re.compile(r'\[\s*\{\s*"(role|content)"\s*:')

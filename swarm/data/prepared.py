@@ -23,8 +23,8 @@ from swarm.data.columns import Wanted
 from swarm.data.documents import read_documents
 from swarm.data.notes import Notes
 from swarm.data.opening import Advance
-from swarm.data.tokenising import Tokenised, alphabet_of, tokenise
-from swarm.data.tokenizers import Tokenizer, Tokens, token_dtype
+from swarm.data.tokenising import alphabet_of, tokenise
+from swarm.data.tokenizers import Tokenised, Tokenizer, Tokens, token_dtype
 from swarm.errors import SwarmError, UsageError
 
 log = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from swarm.errors import UsageError
 
 Tokens = NDArray[np.unsignedinteger[Any]]
 
+BEFORE = 64  # characters in `Piece.before`
 END = "\0"  # of a document, for characters and bytes
 
 
@@ -18,6 +19,13 @@ class Piece(NamedTuple):
 
     before: str
     text: str
+
+
+class Tokenised(NamedTuple):
+    """A run of text; or, with `learnt`, one conversation."""
+
+    tokens: Tokens
+    learnt: NDArray[np.bool_] | None = None
 
 
 class Tokenizer(Protocol):

@@ -121,6 +121,7 @@ def test_a_file_of_calls_that_the_template_drops_is_refused(tmp_path):
     [
         ({"messages": TWO_TURNS, "tools": [LAMP]}, "the chat template drops the list of tools"),
         ({"messages": [user("a"), bot(" "), user("c"), bot("d")]}, "empty replies, which are not learnt"),
+        ({"messages": [user(None), bot("b")]}, "an empty prompt, trained on as they are"),
         ({"messages": [user("a"), bot("b", weight=0)]}, "all empty or have weight 0, passed over"),
         ({"messages": [user("a"), {"role": "asistant", "content": "b"}, bot("c")]}, "which is not learnt"),
     ],
