@@ -13,6 +13,10 @@ class UsageError(SwarmError, ValueError):
     exit_status = 2
 
 
+class ModelChangedError(UsageError):
+    """A Task changed its model during training in a way that swarm cannot carry."""
+
+
 class ProtocolError(SwarmError):
     """A peer sent bytes that break the protocol. It costs that peer its connection or its contribution."""
 
@@ -23,6 +27,11 @@ class CodecError(ProtocolError):
 
 class NonFiniteError(SwarmError):
     """A loss, gradient or weight is NaN or infinite."""
+
+
+def listed(names: list[str]) -> str:
+    """The first few names, for a message."""
+    return ", ".join(names[:3]) + f" and {len(names) - 3} more" * (len(names) > 3)
 
 
 def first_line(error: BaseException) -> str:

@@ -151,6 +151,7 @@ class Release(_Worded, frozen=True):
 
 class Leave(_Worded, frozen=True):
     reason: str
+    blames_task: bool = False  # the Task did something that swarm cannot carry, and will do so on any worker
 
 
 # From the coordinator.

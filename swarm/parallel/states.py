@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, distributed, nn
 
 from swarm.errors import UsageError
+from swarm.parallel import generators
 from swarm.parallel.group import is_joined
 
 State = TypeVar("State", bound=Mapping[str, Any])
@@ -59,12 +60,12 @@ def frozen_copy(build: Callable[[], Model], source: nn.Module | Mapping[str, Any
     state = broadcast_state_dict(_whole_state(source) if isinstance(source, nn.Module) else source)
     if state is None:
         raise UsageError("frozen_copy needs a model or a state dict on rank 0")
-    with torch.random.fork_rng(devices=[]):
-        copy = build()
     home = source.parameters() if isinstance(source, nn.Module) else filter(torch.is_tensor, state.values())
-    for tensor in home:
-        copy.to(tensor.device)
-        break
+    device = next((tensor.device for tensor in home), None)
+    with generators.forked(device):
+        copy = build()
+    if device is not None:
+        copy.to(device)
     copy.load_state_dict(state)
     return copy.requires_grad_(False).eval()
 

@@ -19,7 +19,7 @@ from torch import nn
 from swarm.bus.plan import Fingerprint, SampleMark
 from swarm.data.order import sample_indices
 from swarm.task import Dataset, Task
-from swarm.tasks.running import mean_loss
+from swarm.tasks.running import evaluated_loss
 from swarm.weights import blobs
 from swarm.weights.flat import FlatModel
 
@@ -140,15 +140,14 @@ def _optimizer(task: Task) -> str:
         return "the Task's own"
 
 
-@torch.no_grad()
 def _loss(task: Task, model: FlatModel, marks: tuple[SampleMark, ...]) -> float | None:
     modes = [(module, module.training) for module in model.module.modules()]
     buffers = blobs.host_copy(model.buffers())
     model.module.eval()
     try:
-        loss, count = mean_loss(task, model, [task.data[mark.index] for mark in marks[:_LOSS_SAMPLES]])
-        return float(loss) if count and math.isfinite(float(loss)) else None
-    except Exception:  # it may need a GPU or gradients; if it is broken, training will tell
+        loss, count = evaluated_loss(task, model, [task.data[mark.index] for mark in marks[:_LOSS_SAMPLES]])
+        return loss if count and math.isfinite(loss) else None
+    except Exception:  # it may need a GPU; if it is broken, training will tell
         return None
     finally:
         model.set_buffers(buffers)

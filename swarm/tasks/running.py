@@ -42,7 +42,23 @@ def moved(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-@torch.no_grad()
+def evaluated_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[float, int]:
+    """Without gradients, unless the loss fails for lack of them, as one does that differentiates by its input."""
+    try:
+        with torch.no_grad():
+            loss, count = mean_loss(task, model, samples)
+        return loss.item(), count
+    except RuntimeError as error:
+        if "grad" not in str(error):
+            raise
+    try:
+        with torch.enable_grad():
+            loss, count = mean_loss(task, model, samples)
+        return loss.item(), count
+    finally:
+        model.module.zero_grad()  # the loss may have called backward
+
+
 def validation_loss(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> float | None:
     """Over the whole validation set; None if there is none, nothing in it is counted, or it is cancelled."""
     data = task.validation if task.validation is not None else ()
@@ -52,7 +68,7 @@ def validation_loss(task: Task, model: FlatModel, batch_size: int, cancel: Event
     for start in range(0, len(data), batch_size):
         if cancel and cancel.is_set():
             return None
-        loss, count = mean_loss(task, model, [data[i] for i in range(start, min(start + batch_size, len(data)))])
+        loss, count = evaluated_loss(task, model, [data[i] for i in range(start, min(start + batch_size, len(data)))])
         if count:
-            total, counted = total + loss.item() * count, counted + count
+            total, counted = total + loss * count, counted + count
     return total / counted if counted else None

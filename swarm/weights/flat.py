@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from types import MappingProxyType
 
 import numpy as np
 import torch
@@ -9,16 +10,20 @@ from torch import Tensor, nn
 
 from swarm.bus.plan import TensorSpec
 from swarm.codec.layout import Floats, Layout
-from swarm.errors import UsageError
+from swarm.errors import ModelChangedError, UsageError
 from swarm.task import Task
 from swarm.weights.dtypes import name_of
 
 CPU = torch.device("cpu")
 _ALIGNMENT = 64  # bytes, as torch's own
 
+Form = tuple[tuple[int, ...], str]  # a shape and a dtype
+
 
 class FlatModel:
     """`weights` is the truth. Plain fp32 parameters are views of it; others (bf16, channels_last) follow on `push`."""
+
+    _buffer_forms: Mapping[str, Form] = MappingProxyType({})  # as built; a sharded model leaves them to its whole one
 
     def __init__(
         self, task: Task, seed: int, device: torch.device = CPU, frozen_matrices: torch.dtype | None = None
@@ -39,6 +44,7 @@ class FlatModel:
         self.trained: dict[str, Tensor] = {name: p for name, p in parameters.items() if p.requires_grad}
         self.frozen: dict[str, Tensor] = {name: p for name, p in parameters.items() if not p.requires_grad}
         self._buffer_names = [name for name in first_names.values() if name not in parameters]
+        self._buffer_forms = {name: form_of(tensors[name]) for name in self._buffer_names}
         self._lay_out([p.shape for p in self.trained.values()])
         if not self.layout.size:
             raise UsageError("the model has nothing to train: no parameter requires a gradient")
@@ -77,6 +83,9 @@ class FlatModel:
     def buffers(self) -> dict[str, Tensor]:
         """Looked up afresh, since a module may replace a buffer rather than write to it."""
         tensors = named_tensors(self.module) if self._buffer_names else {}
+        for name, form in self._buffer_forms.items():
+            if found := change_of_form(name, form, tensors.get(name)):
+                raise ModelChangedError(found)
         return {name: tensors[name].detach() for name in self._buffer_names}
 
     @torch.no_grad()
@@ -86,12 +95,12 @@ class FlatModel:
 
     def specs(self) -> tuple[TensorSpec, ...]:
         return (
-            *(TensorSpec(name, "trained", *_form(tensor)) for name, tensor in self.trained.items()),
+            *(TensorSpec(name, "trained", *form_of(tensor)) for name, tensor in self.trained.items()),
             *(
-                TensorSpec(name, "frozen", *_form(tensor, self._built_as.get(name)))
+                TensorSpec(name, "frozen", *form_of(tensor, self._built_as.get(name)))
                 for name, tensor in self.frozen.items()
             ),
-            *(TensorSpec(name, "buffer", *_form(tensor)) for name, tensor in self.buffers().items()),
+            *(TensorSpec(name, "buffer", *form_of(tensor)) for name, tensor in self.buffers().items()),
         )
 
     def state(self) -> dict[str, Tensor]:
@@ -138,6 +147,27 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return tensors
 
 
+def form_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Form:
+    return tuple(tensor.shape), name_of(dtype or tensor.dtype)
+
+
+def change_of_form(name: str, built: Form, tensor: Tensor | None) -> str | None:
+    """A message if the model's tensor is no longer in the form that it was built in."""
+    if tensor is None:
+        return f"the model lost {name} as it ran, and swarm carries a fixed set of tensors: remove it in Task.model"
+    if (now := form_of(tensor)) == built:
+        return None
+    way_out = (
+        "give it its final form in Task.model"
+        if isinstance(tensor, nn.Parameter)
+        else "run a batch through the model in Task.model, or register a mere cache with persistent=False"
+    )
+    return (
+        f"the model's {name} changed from {built[0]} {built[1]} to {now[0]} {now[1]} as it ran, "
+        f"and swarm needs a fixed shape and dtype: {way_out}"
+    )
+
+
 def on_host(values: Tensor) -> Tensor:
     """The tensor itself, or a copy. From a GPU that is in pinned memory, which torch keeps for the next time."""
     return torch.empty_like(values, device=CPU, pin_memory=True).copy_(values) if values.is_cuda else values.cpu()
@@ -164,7 +194,3 @@ def _flat(size: int, device: torch.device) -> Tensor:
 
 def _plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")  # torch.compile's wrapper
-
-
-def _form(tensor: Tensor, dtype: torch.dtype | None = None) -> tuple[tuple[int, ...], str]:
-    return tuple(tensor.shape), name_of(dtype or tensor.dtype)

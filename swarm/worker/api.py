@@ -11,7 +11,6 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 import psutil
-import torch
 
 from swarm.address import Address
 from swarm.bus import messages as m
@@ -20,8 +19,9 @@ from swarm.bus.dealer import Arrived, Dealer, DealerEvent, Disconnected, GaveUp,
 from swarm.bus.join import find_ticket
 from swarm.bus.plan import read_plan
 from swarm.bus.pump import Crashed
-from swarm.errors import SwarmError, UsageError
+from swarm.errors import ModelChangedError, SwarmError, UsageError
 from swarm.options import Options, check_above_zero
+from swarm.parallel import generators
 from swarm.parallel.group import plain_losses
 from swarm.task import Task, load_task
 from swarm.worker import assembling, hardware, ranks
@@ -102,6 +102,9 @@ class Worker:
         try:
             with plain_losses() if self._orders else nullcontext():
                 self._serve(inbox)
+        except ModelChangedError as error:
+            self._send(m.Leave(str(error), blames_task=True))
+            raise
         except Exception as error:
             self._send(m.Leave(f"it failed: {error}"))
             raise
@@ -163,7 +166,7 @@ class Worker:
             self._shell = None
             trainer = TRAINERS[plan.mode](self._task, plan, self._device, self._options, self.name, self._orders)
             self._shell = Shell(trainer, self._send)
-            torch.manual_seed(secrets.randbits(63))  # or every worker would draw the same dropout masks
+            generators.seed_apart()
         return self._shell
 
     def _refused(self, refusal: m.Refusal) -> SwarmError:

@@ -1,7 +1,6 @@
 """From a run's plan to a worker's team: the task is checked, the model built, and each rank given its part."""
 
 import dataclasses
-import secrets
 from contextlib import suppress
 
 import torch
@@ -10,6 +9,7 @@ from swarm.bus.plan import Manifest, Plan
 from swarm.codec import CodecSpec
 from swarm.errors import NonFiniteError, UsageError
 from swarm.options import Options
+from swarm.parallel import generators
 from swarm.parallel.group import Group
 from swarm.task import Task
 from swarm.tasks import fingerprint, text
@@ -47,7 +47,7 @@ def follow(given: Task | None, device: torch.device, orders: Orders) -> None:
                     rank = None
                     order.options = dataclasses.replace(order.options, profile=False)
                     rank = _rank(_task_for(given, order.plan), order, device, orders.group)[0]
-                    torch.manual_seed(secrets.randbits(63))
+                    generators.seed_apart()
                 case Train() if rank:
                     rank.train(order)
                 case Do(what):
@@ -66,7 +66,9 @@ def _rank(task: Task, order: Build, device: torch.device, group: Group) -> tuple
         sharded_rank.check_optimizer(task, whole.parameters)
     model = sharded_model.ShardedModel(whole, group, device)
     backward = sharded_rank.ShardedBackward(task, model, options, order.name, plan.seed, group)
-    return sharded_rank.ShardedRank(learner(plan, backward), group, None if group.rank else whole), whole
+    rank = sharded_rank.ShardedRank(learner(plan, backward), group, None if group.rank else whole)
+    rank.learner.watch.follow_gathered(model.root, group.rank)
+    return rank, whole
 
 
 def _task_for(given: Task | None, plan: Plan) -> Task:

@@ -17,6 +17,7 @@ from swarm.errors import NonFiniteError, SwarmError
 from swarm.optim.update import Update
 from swarm.options import Options
 from swarm.task import Task
+from swarm.tasks import training_mode
 from swarm.tasks.running import mean_loss
 from swarm.weights.flat import FlatModel
 from swarm.weights.gradient import FlatGradient
@@ -48,6 +49,9 @@ class Backward:
 
     def __init__(self, task: Task, model: FlatModel, options: Options, name: str = "", seed: int = 0) -> None:
         self.task, self.model, self.options = task, model, options
+        for part in training_mode.enter(model.module):
+            if part is not model.module:
+                training_mode.spare_teacher(part)
         self.profile = Profile(name, model.device, options.profile)
         self.rounder = Rounder(model.device, xxhash.xxh3_64_intdigest(name.encode(), seed))
         self.micro_batch = options.micro_batch
@@ -125,6 +129,8 @@ class Backward:
             self._shrink(size)
         elif self._blocks.is_compilers(error):
             self._blocks.give_up_compiling(error)
+        elif self.micro_batch is None and "saved tensor hooks" in str(error):  # torch.func does not bear the gauge
+            self.micro_batch = _MAX_MICRO_BATCH
         else:
             raise error
 

@@ -7,14 +7,22 @@ import numpy as np
 from torch import Tensor
 
 from swarm.bus.messages import Lease, Payload
-from swarm.bus.plan import Plan
+from swarm.bus.plan import Optimization, Plan
 from swarm.data.order import sample_indices
 from swarm.optim.inner import InnerOptimizer
 from swarm.optim.lean import LeanOptimizer
 from swarm.tasks import text
 from swarm.worker.backward import Backward, RepeatStepError
+from swarm.worker.watch import ModelWatch
 
 _RAMP_STEPS = 20
+
+
+def local_optimizer(backward: Backward, settings: Optimization) -> InnerOptimizer | LeanOptimizer:
+    """The optimizer of a worker in delta mode."""
+    if LeanOptimizer.is_needed(backward.options) and backward.task.optimizer is None:
+        return LeanOptimizer(backward.model, settings, backward.options, backward.rounder)
+    return InnerOptimizer(backward.task, backward.model, settings)
 
 
 class Learner(ABC):
@@ -24,6 +32,8 @@ class Learner(ABC):
         self._sources: list[Any] = []  # of the lease under way: its samples, or their indices
         self.loss_sum, self.count = 0.0, 0
         self.used = np.zeros_like(backward.gradient.used)  # the tensors that the lease has moved
+        self.watch = ModelWatch(self.model, sends_weights=plan.mode == "delta")
+        self._ends_run = False  # whether the lease under way has the run's last step
         self.start_afresh()
 
     def train(self, lease: Lease, payload: Payload, start: int) -> int:
@@ -37,6 +47,10 @@ class Learner(ABC):
         self.backward.tidy()
         return self._step_start(start)
 
+    def objection(self) -> str | None:
+        """Why the lease's result must not be handed in: the Task has changed something that it would not carry."""
+        return self.watch.objection(self.used | self.backward.gradient.used, is_thorough=self._ends_run)
+
     @abstractmethod
     def start_afresh(self) -> None:
         """Also after a non-finite value, which may have reached the optimizer."""
@@ -48,13 +62,15 @@ class Learner(ABC):
             self._sources = sample_indices(lease.positions, len(self._task.data), self._plan.seed)
         self.loss_sum, self.count = 0.0, 0
         self.used[:] = False
+        self._ends_run = lease.step + lease.steps >= self._plan.optimization.steps
         if self._task.before_lease:
-            with self.profile.phase("before_lease"):
+            with self.profile.phase("before_lease"), self.watch.calling_task():
                 self._task.before_lease(self.model.module)
 
     def _pass(self, start: int, limit: int) -> int:
         stop = start + self.backward.next_size(limit - start)
-        self.backward.run(self._sources[start:stop], None if self._plan.recipe else self._task.data.__getitem__)
+        with self.watch.calling_task():
+            self.backward.run(self._sources[start:stop], None if self._plan.recipe else self._task.data.__getitem__)
         return stop
 
     def _settle(self, norm: Tensor | None) -> None:
@@ -72,12 +88,7 @@ class Learner(ABC):
 class DeltaLearner(Learner):
     def start_afresh(self) -> None:
         vars(self).pop("_optimizer", None)  # first, since two may not fit
-        self._optimizer: InnerOptimizer | LeanOptimizer
-        options, settings = self.backward.options, self._plan.optimization
-        if LeanOptimizer.is_needed(options) and self._task.optimizer is None:
-            self._optimizer = LeanOptimizer(self.model, settings, options, self.backward.rounder)
-        else:
-            self._optimizer = InnerOptimizer(self._task, self.model, settings)
+        self._optimizer = local_optimizer(self.backward, self._plan.optimization)
         self._steps_taken = 0
         self._joined_late = False
 

@@ -30,7 +30,7 @@ class Train(Struct, tag=True):
 
 
 class Do(Struct, tag=True):
-    what: Literal["collect", "take_gradient", "start_afresh", "stop"]
+    what: Literal["collect", "take_gradient", "check_model", "start_afresh", "stop"]
 
 
 Order = Build | Train | Do

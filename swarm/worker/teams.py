@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from swarm.bus.messages import Lease, Payload
+from swarm.errors import ModelChangedError
 from swarm.parallel.group import Group
 from swarm.weights.flat import FlatModel
 from swarm.worker.learners import Learner
@@ -30,6 +31,10 @@ class Team:
 
     def take_gradient(self) -> Tensor:
         return self.learner.backward.gradient.take_mean()
+
+    def check_model(self) -> None:
+        if found := self.learner.objection():
+            raise ModelChangedError(found)
 
     def start_afresh(self) -> None:
         self.learner.start_afresh()
@@ -56,6 +61,7 @@ class Rank(ABC):
             self.learner.model.push()
         elif part == "frozen":
             self._spread_frozen()
+            self.learner.watch.forget_frozen()
         else:
             for buffer in self.learner.model.buffers().values():
                 self._broadcast(buffer)
@@ -74,6 +80,15 @@ class Rank(ABC):
         mean = self.learner.backward.gradient.take_mean()
         self._group.figures(float(mean[:1].sum()))  # fails if the device's reduction was cut short by a rank's death
         return mean
+
+    def check_model(self) -> None:
+        """Every rank fails with the words of the first one that found something."""
+        found = (self.learner.objection() or "").encode()
+        sizes = self._group.figures(len(found))[:, 0]
+        if sizes.any():
+            first = int(sizes.nonzero()[0][0])
+            own = list(found) if first == self._group.rank else [0] * int(sizes[first])
+            raise ModelChangedError(bytes(self._group.sum(torch.tensor(own)).tolist()).decode())
 
     @abstractmethod
     def collect(self) -> None:
@@ -119,6 +134,10 @@ class GroupTeam(Team):
     def take_gradient(self) -> Tensor:
         with self._orders.giving(Do("take_gradient")):
             return self._rank.take_gradient()
+
+    def check_model(self) -> None:
+        with self._orders.giving(Do("check_model")):
+            self._rank.check_model()
 
     def start_afresh(self) -> None:
         with self._orders.giving(Do("start_afresh")):

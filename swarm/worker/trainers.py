@@ -47,6 +47,7 @@ class Trainer(ABC):
 
     def load_frozen(self, payload: Payload) -> None:
         frozen.receive(payload, self.plan, self.model.frozen)
+        self._team.learner.watch.forget_frozen()
         self._team.outdate("frozen")
 
     def load_snapshot(self, payload: Payload) -> None:
@@ -75,6 +76,7 @@ class Trainer(ABC):
     def encode(self, lease: int, samples: int, seconds: float) -> tuple[Contribution, bytes]:
         with self.profile.phase("encode"):
             encoded = self._encode()
+            self._team.check_model()
         buffers, own = blobs.dump(self.replica.changed(self.model.buffers())), self._team.learner
         header = Contribution(lease, samples, own.count, own.loss_sum / max(1, own.count), seconds, len(encoded))
         return header, b"".join((encoded, buffers))

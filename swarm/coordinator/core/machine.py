@@ -134,15 +134,26 @@ class Core:
                 self._on_applied(member, message, now)
             case m.Release() if member and member.synced:
                 self._rounds.on_release(member, message, now)
-            case m.Leave(reason=reason):
+            case m.Leave(reason=reason, blames_task=blames_task):
                 self._out.append(s.Dismiss(peer, m.Shutdown("goodbye")))
                 if member:
-                    if member.state == "pending" and not self._over:
+                    had_joined = member.state != "pending"
+                    if not had_joined and not self._over:
                         log.warning("%s did not join: %s", member.name, reason)
                     self._lending.keep_only(member, ())
                     self._part(member, reason, now)
+                    if blames_task and had_joined and not self._over:
+                        self._on_task_fault(member, reason)
             case _:
                 self._reject(peer, type(message).__name__, now)
+
+    def _on_task_fault(self, member: Member, reason: str) -> None:
+        """One worker's word ends no run that others are in. If the Task is at fault, they will soon leave too."""
+        if self.roster.connected():
+            log.warning("%s cannot train this Task: %s", member.name, reason)
+        elif self.ledger.remaining:
+            self._over = True
+            self._out.append(s.EndRun(f"{member.name} cannot train this Task: {reason}", blames_task=True))
 
     def _synced_member(self, peer: int, kind: str, now: float) -> Member | None:
         member = self.roster.at(peer)

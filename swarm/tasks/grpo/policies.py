@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from swarm.errors import UsageError
+from swarm.parallel import generators
 from swarm.parallel.states import whole
 
 
@@ -50,13 +51,14 @@ class Copies:
 
     def _seeded(self, model: nn.Module) -> nn.Module:
         """The model as it was first built."""
-        with torch.random.fork_rng(devices=[]):
+        device = next(model.parameters()).device
+        with generators.forked(device):
             torch.set_rng_state(self._chance)
             copy = self._build()
         if {id(each) for each in model.parameters()} & {id(each) for each in copy.parameters()}:
             raise UsageError("grpo's policy returned the same parameters twice: it must build a new model on each call")
         self._frozen = {name for name, parameter in copy.named_parameters() if not parameter.requires_grad}
-        return copy.requires_grad_(False).eval().to(next(model.parameters()).device)
+        return copy.requires_grad_(False).eval().to(device)
 
 
 _copies: WeakKeyDictionary[nn.Module, Copies] = WeakKeyDictionary()  # by model, since workers may share a Task
@@ -70,6 +72,10 @@ def build_policy(build: Callable[[], nn.Module], with_reference: bool) -> nn.Mod
         raise UsageError(f"grpo's policy returned {type(model).__name__}, not a torch.nn.Module")
     _copies[model] = Copies(build, chance, with_reference)
     return model
+
+
+def is_policy(model: nn.Module) -> bool:
+    return _built(model) is not None
 
 
 def sync_old_policy(model: nn.Module) -> None:
