@@ -133,8 +133,10 @@ class Config:
         "sgd takes beta1 as its momentum; lbfgs needs --mode gradient and all the data in a batch, and defaults to "
         "a constant rate of 1 with no warm-up, decay, clipping or codec",
     )
-    lr: Positive | None = option(None, "optimizer", "X", "the peak rate (1e-3; fine-tuning 5e-5, with LoRA 3e-4)")
-    min_lr: NonNegative | None = option(None, "optimizer", "X", "where the cosine ends (a tenth of lr)")
+    lr: Positive | None = option(
+        None, "optimizer", "X", "the peak rate, unless Task.optimizer sets it (1e-3; fine-tuning 5e-5, with LoRA 3e-4)"
+    )
+    min_lr: NonNegative | None = option(None, "optimizer", "X", "where the cosine ends (a tenth of the peak rate)")
     warmup_steps: Natural | None = option(None, "optimizer", "N", "linear warm-up (a tenth of the run, up to 100)")
     beta1: Fraction | None = option(None, "optimizer", "X", "decay of the gradient's mean (0.6; gradient mode 0.9)")
     beta2: Fraction = option(0.99, "optimizer", "X", "decay of the gradient's square")
@@ -236,8 +238,9 @@ def _check_combinations(config: Config) -> None:
         given = [flag(name) for name in names if is_given(config, name)]
         if len(given) > 1:
             raise UsageError(f"{' and '.join(given)} exclude each other: give one")
-    if config.min_lr is not None and config.min_lr > peak_rate(config):
-        raise UsageError(f"--min-lr {config.min_lr} is above --lr {peak_rate(config)}")
+    # Otherwise the peak rate depends on the model or on Task.optimizer, so the start of the run checks it.
+    if config.lr and config.task is None and (config.min_lr or 0) > config.lr:
+        raise UsageError(f"--min-lr {config.min_lr} is above --lr {config.lr}")
     if config.optimizer == "lbfgs" and config.mode != "gradient":
         raise UsageError("--optimizer lbfgs takes one gradient a round: add --mode gradient")
     if config.optimizer == "lbfgs" and config.quorum is not None:

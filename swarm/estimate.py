@@ -1,21 +1,27 @@
-"""What a run will need, from one worker's first passes on this machine."""
+"""What a run will need, from one worker's first step on this machine."""
 
 import dataclasses
 import logging
 import math
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import psutil
 import torch
 
+from swarm.bus.plan import Optimization
 from swarm.checkpoint.run_dir import RunDir
 from swarm.codec import Codec
 from swarm.config import Config, checkpoint_interval, codecs, least_local_steps
-from swarm.coordinator import lbfgs_needs
+from swarm.coordinator import lbfgs_needs, preflight
 from swarm.data.order import sample_indices
+from swarm.errors import ModelChangedError, NonFiniteError
 from swarm.monitor import words
+from swarm.optim import inner
+from swarm.optim.lbfgs import Lbfgs
+from swarm.optim.turn import Taker, Turn
 from swarm.options import Options
 from swarm.task import Task
 from swarm.tasks.job import Job
@@ -23,6 +29,8 @@ from swarm.weights import frozen
 from swarm.weights.flat import FlatModel
 from swarm.worker import fitting, hardware
 from swarm.worker.backward import Backward, RepeatStepError
+from swarm.worker.learners import local_optimizer
+from swarm.worker.watch import ModelWatch
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +42,7 @@ _COPIES = {
 }
 _BACKWARD_FACTOR = 2  # backward's temporaries, over what forward saves
 _TIMING_S = 2.0
+_REHEARSED_SAMPLES = 2  # enough for batch statistics
 
 
 class Estimate(NamedTuple):
@@ -105,11 +114,18 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     buffer_bytes = sum(each.nbytes for each in model.buffers().values())
     frozen_wire = frozen.wire_bytes(model.frozen)
     share = max(1, -(-config.batch_size // workers))
-    hook_bytes = _run_hook(task, model)
-    log.info("timing a few passes on %s", place)
-    sample_s, sample_bytes, per_pass = _time_passes(task, model, share, options)
+    settings = preflight.optimization(
+        job, config, model, is_resumed=run.record_file.exists() or bool(config.resume_from)
+    )
+    preflight.report(job, config, model, settings)
+    steps, is_delta = settings.steps, config.mode == "delta"
 
-    steps, is_delta = job.steps(config), config.mode == "delta"
+    log.info("taking one step and timing a few passes on %s", place)
+    backward = Backward(task, model, dataclasses.replace(options, micro_batch=None, profile=False))
+    hook_bytes = _rehearse(backward, config, settings, share)
+    backward.micro_batch = options.micro_batch or backward.micro_batch
+    sample_s, sample_bytes, per_pass = _time_passes(backward, share)
+
     local_steps = least_local_steps(config)
     round_steps = min(steps, local_steps) if is_delta else 1
     round_samples = round_steps * config.batch_size / workers
@@ -160,6 +176,62 @@ def _copies(config: Config) -> dict[str, int]:
     return {place: copies + history * (place != "worker") for place, copies in _COPIES[config.mode].items()}
 
 
+def _rehearse(backward: Backward, config: Config, settings: Optimization, share: int) -> int:
+    """One real step and the start of the next lease, so that what would fail in the run fails here.
+
+    Returns the memory that `before_lease` keeps.
+    """
+    task, model = backward.task, backward.model
+    watch = ModelWatch(model, sends_weights=config.mode == "delta")
+    with watch.calling_task():
+        hook_bytes = _run_hook(task, model)
+        _first_gradient(backward, share)
+    used = backward.gradient.used.copy()
+    if used.any():
+        _step(backward, config, settings)
+    if not model.weights.sum().isfinite():
+        raise NonFiniteError("the weights are not finite after one step: lower the learning rate")
+    with watch.calling_task():  # a moving average stays where it is until the weights have moved
+        _run_hook(task, model)
+        _first_gradient(backward, share)
+    if found := watch.objection(used | backward.gradient.used, is_thorough=True):
+        raise ModelChangedError(found)
+    return hook_bytes
+
+
+def _first_gradient(backward: Backward, share: int) -> None:
+    """Of one pass over the first samples."""
+    data = backward.task.data
+    while True:
+        indices = sample_indices(((0, backward.next_size(min(share, _REHEARSED_SAMPLES))),), len(data), seed=0)
+        backward.clear()
+        with suppress(RepeatStepError):
+            backward.run([data[index] for index in indices])
+            backward.settle(backward.gradient.norm())
+            return
+        backward.tidy()
+
+
+def _step(backward: Backward, config: Config, settings: Optimization) -> None:
+    """With a worker's optimizer in delta mode, and with the coordinator's, in host memory, in gradient mode."""
+    model = backward.model
+    if config.mode == "delta":
+        local_optimizer(backward, settings).step(backward.update(), 0)
+        model.push()
+        return
+    gradients = {name: each.cpu() for name, each in inner.clipped(backward.update(), model, settings.clip_norm).items()}
+    with model.editing() as values:
+        weights = model.views(torch.from_numpy(values))
+        optimizer: Taker
+        if config.optimizer == "lbfgs":
+            optimizer = Lbfgs(weights, settings, config.lbfgs_history)
+        else:
+            parameters = {name: torch.nn.Parameter(view) for name, view in weights.items()}
+            made = inner.build(backward.task.optimizer, list(parameters.values()), settings)
+            optimizer = inner.NamedOptimizer(made, parameters, settings)
+        optimizer.take(gradients, Turn())
+
+
 def _run_hook(task: Task, model: FlatModel) -> int:
     """Returns the memory that it keeps, such as GRPO's copies of the model."""
 
@@ -175,11 +247,10 @@ def _run_hook(task: Task, model: FlatModel) -> int:
     return max(0, used() - before)
 
 
-def _time_passes(task: Task, model: FlatModel, share: int, options: Options) -> tuple[float, float, int]:
+def _time_passes(backward: Backward, share: int) -> tuple[float, float, int]:
     """Seconds and bytes for a sample, and the samples in a pass."""
-    measuring, data = dataclasses.replace(options, micro_batch=None, profile=False), task.data
-    backward = Backward(task, model, measuring)
-    warm_up = 1 + options.compile  # the first pass measures memory, and the next compiles
+    data = backward.task.data
+    warm_up = int(backward.options.compile)  # the first pass of the full size compiles
     done, seconds, timed, passes = 0, 0.0, 0, 0
     while seconds < _TIMING_S and passes < 100:
         size = backward.next_size(share)
@@ -195,7 +266,5 @@ def _time_passes(task: Task, model: FlatModel, share: int, options: Options) -> 
             continue
         if passes >= warm_up:
             seconds, timed = seconds + time.perf_counter() - started_at, timed + size
-        elif not passes:
-            backward.micro_batch = options.micro_batch or backward.micro_batch
         done, passes = done + size, passes + 1
     return seconds / timed, backward.sample_bytes or 0.0, backward.next_size(share)

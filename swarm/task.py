@@ -31,7 +31,7 @@ class Task:
     loss:       (model, batch) -> mean loss, or (mean loss, how many items it is the mean of).
     validation: a map-style dataset.
     collate:    list of samples -> batch, as in DataLoader.
-    optimizer:  (parameters) -> torch.optim.Optimizer; the schedule scales the rates that it was given.
+    optimizer:  (parameters) -> torch.optim.Optimizer; its own rates are the peak, which warm-up and decay scale.
     before_lease: (model) -> None; a worker calls it on each of its ranks before it begins on a lease of samples.
     """
 

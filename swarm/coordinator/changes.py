@@ -1,18 +1,22 @@
 """What a resume may change, and what it may not."""
 
+import logging
 import os
 from collections.abc import Iterator
 from typing import Any
 
 from swarm.bus.recipe import TextRecipe
-from swarm.checkpoint.run_dir import stored_settings
+from swarm.checkpoint.run_dir import RunDir, stored_settings
 from swarm.checkpoint.store import Record
 from swarm.config import LLAMA_ONLY, SIZES, Config, hf_source, tokenizer_name
+from swarm.coordinator.preflight import OPTIMIZER_SETTINGS, unused_settings
 from swarm.coordinator.state import GlobalState
 from swarm.errors import UsageError
 from swarm.fields import flag
 from swarm.tasks import fingerprint, shaping
 from swarm.tasks.preparing import default_context, lora_of
+
+log = logging.getLogger(__name__)
 
 _FIXED = (
     "seed",
@@ -42,16 +46,22 @@ def check_settings(record: Record, config: Config, has_task: bool) -> None:
 
 
 def check_job(state: GlobalState, record: Record) -> None:
+    """It also logs the changes to the optimizer's settings, since only the Task tells which of them apply."""
     if difference := state.plan.manifest.difference(record.manifest):
         raise _cannot_resume(difference)
     if state.job.data_digest != record.data_digest:
         raise _cannot_resume("the training text is not the one that it was started on")
     if difference := fingerprint.data_difference(state.job.task.data, record.data_marks):
         raise _cannot_resume(difference)
+    run, (unused, _) = RunDir(state.config.run_dir), unused_settings(state.config, state.job.task)
+    before = run.record().settings if run.record_file.exists() else record.settings
+    for name, value in stored_settings(state.config).items():
+        if name in OPTIMIZER_SETTINGS and name not in unused and before.get(name, value) != value:
+            log.warning("%s", _change(name, before[name], value))
 
 
 def describe(before: dict[str, Any], config: Config) -> Iterator[str]:
-    """A line for each setting that changes."""
+    """A line for each setting that changes, but for the optimizer's."""
     for name, value in stored_settings(config).items():
         if name not in before or before[name] == value:
             continue
@@ -59,9 +69,13 @@ def describe(before: dict[str, Any], config: Config) -> Iterator[str]:
             continue  # a folder that is gone looks like a name on the hub
         if name in ("init_from", "resume_from") and value is not None:
             raise _cannot_resume(f"{flag(name)} is for a new run, and this one has weights of its own")
-        if name not in (*_FIXED, *LLAMA_ONLY):
-            remark = ", and steps are counted anew, as if it had always been" * (name == "batch_size")
-            yield f"{flag(name)} was {_shown(before[name])}; from here on it is {_shown(value)}{remark}"
+        if name not in (*_FIXED, *LLAMA_ONLY, *OPTIMIZER_SETTINGS):
+            yield _change(name, before[name], value)
+
+
+def _change(name: str, before: object, now: object) -> str:
+    remark = ", and steps are counted anew, as if it had always been" * (name == "batch_size")
+    return f"{flag(name)} was {_shown(before)}; from here on it is {_shown(now)}{remark}"
 
 
 def _fixed(settings: dict[str, Any], recipe: TextRecipe | None) -> dict[str, Any]:

@@ -2,8 +2,11 @@
 
 import logging
 
+from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
+
 from swarm.config import Config, codecs
-from swarm.errors import UsageError
+from swarm.errors import UsageError, listed
 from swarm.task import Task
 
 log = logging.getLogger(__name__)
@@ -24,3 +27,12 @@ def check(config: Config, task: Task) -> None:
             log.warning("L-BFGS takes the error of %s for curvature, and may diverge: give --%s-codec none", spec, name)
     if config.clip_norm:
         log.warning("L-BFGS reads the wrong curvature from clipped gradients, and may diverge: give --clip-norm 0")
+
+
+def check_dropout(config: Config, model: nn.Module) -> None:
+    """The model is in the modes in which it will train."""
+    names = [name for name, each in model.named_modules() if isinstance(each, _DropoutNd) and each.training and each.p]
+    if config.optimizer == "lbfgs" and names:
+        log.warning(
+            "L-BFGS takes the noise of dropout for curvature, and may diverge: set the rate of %s to 0", listed(names)
+        )

@@ -58,11 +58,8 @@ class Modes:
     ) -> None:
         self._task, self._config, self._settings = task, config, settings
         self._model, self._replica, self._crew = model, replica, crew
-        self.peak_rate, made_as = settings.lr, None
-        if task.optimizer and config.optimizer != "lbfgs":  # only then, since torch's first optimizer takes seconds
-            inner = InnerOptimizer(task, model, settings)
-            self.peak_rate, made_as = inner.peaks[0], inner.made_as
-        self.placement = self._place(made_as if config.mode == "gradient" else None, earlier)
+        is_own = task.optimizer is not None and config.mode == "gradient"
+        self.placement = self._place(InnerOptimizer(task, model, settings).made_as if is_own else None, earlier)
 
     def make(self) -> Mode:
         return self._gradient() if self._config.mode == "gradient" else self._delta()

@@ -22,7 +22,7 @@ from swarm.checkpoint.journal import Journal
 from swarm.checkpoint.run_dir import RunDir
 from swarm.codec import backend
 from swarm.config import Config
-from swarm.coordinator import reports
+from swarm.coordinator import preflight, reports
 from swarm.coordinator.core import signals as s
 from swarm.coordinator.desk import Desk
 from swarm.coordinator.endpoint import Endpoint
@@ -149,6 +149,7 @@ class Server:
             log.info("the optimizer is on %d ranks, with %s parameters each", len(loads), words.spread(loads))
         self.watchers.start(self.state.progress, self.status)
         if self.has_work:
+            preflight.report(self.state.job, config, self.state.master, plan.optimization)
             self.endpoint.publish()
         else:
             log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
@@ -202,8 +203,8 @@ class Server:
         self._serve(lambda: bool(self._shell.ending or self._stop_asked or self._error or (crew and crew.failure)))
         if crew:  # torchrun asks the other ranks to stop when one has died, and that is no orderly stop
             crew.call_roll()
-        if self._shell.ending and self._shell.ending.failure:
-            raise SwarmError(self._shell.ending.failure)
+        if (ending := self._shell.ending) and ending.failure:
+            raise (UsageError if ending.blames_task else SwarmError)(ending.failure)
 
     def _end(self) -> None:
         with self._changed:

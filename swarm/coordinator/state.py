@@ -21,7 +21,7 @@ from swarm.checkpoint.snapshot import Snapshot
 from swarm.checkpoint.store import Capture, Checkpoint, Record
 from swarm.codec import Codec
 from swarm.config import Config, codecs
-from swarm.coordinator import lbfgs_needs
+from swarm.coordinator import lbfgs_needs, preflight
 from swarm.coordinator.core.positions import Positions
 from swarm.coordinator.core.signals import CloseRound
 from swarm.coordinator.merging import Merger
@@ -61,7 +61,6 @@ class GlobalState:
             starting.load(self.master, initial, config.allow_lossy_cast)
         self.replica = Replica(self.master.weights, self.master.buffers())
         up, down = codecs(config)
-        rated = config if config.optimizer == "lbfgs" else job.with_rate(config)
         self.plan = Plan(
             manifest=Manifest(self.master.specs(), len(job.task.data)),
             recipe=job.recipe,
@@ -69,7 +68,7 @@ class GlobalState:
             mode=config.mode,
             up_codec=str(up),
             down_codec=str(down),
-            optimization=schedule.resolve(rated, job.steps(config)),
+            optimization=preflight.optimization(job, config, self.master, is_resumed=earlier is not None),
             fade=fades(config)[0],
             frozen=blobs.digest(self.master.frozen),
             fingerprint=seeded,
@@ -199,7 +198,7 @@ class GlobalState:
             optimizer.load(trees.join_tree(shards[0].tree["optimizer"], shards[0].tensors))
 
     def _rate(self, step: int) -> float:
-        return self._modes.peak_rate * schedule.factor(self.plan.optimization, step)
+        return self.plan.optimization.lr * schedule.factor(self.plan.optimization, step)
 
     def _progress_after(self, closing: CloseRound, first_step: int, totals: Totals) -> CommitEvent:
         steps = len(closing.positions) / self.config.batch_size

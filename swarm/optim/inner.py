@@ -25,13 +25,9 @@ class NamedOptimizer:
         self, made: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], settings: Optimization
     ) -> None:
         self._torch, self._parameters, self._settings = made, parameters, settings
-        self.peaks = [float(group["lr"]) for group in made.param_groups]
+        self._peaks = [float(group["lr"]) for group in made.param_groups]
         self._first_groups = [dict(group) for group in made.param_groups]
-        names = {id(parameter): name for name, parameter in parameters.items()}
-        try:
-            self._names = [names[id(p)] for group in made.param_groups for p in group["params"]]
-        except KeyError:
-            raise UsageError("Task.optimizer must optimise the parameters that it is given") from None
+        self._names = names_in(made, parameters)
 
     @property
     def made_as(self) -> type[torch.optim.Optimizer]:
@@ -44,7 +40,7 @@ class NamedOptimizer:
     def take(self, gradients: Mapping[str, Tensor], turn: Turn) -> None:
         for name, parameter in self._parameters.items():
             parameter.grad = gradients.get(name)
-        for group, peak in zip(self._torch.param_groups, self.peaks, strict=True):
+        for group, peak in zip(self._torch.param_groups, self._peaks, strict=True):
             group["lr"] = peak * schedule.factor(self._settings, turn.step) * turn.damping
         self._torch.step()
         for parameter in self._parameters.values():
@@ -82,6 +78,15 @@ class InnerOptimizer(NamedOptimizer):
         if self._heeds_flag:
             self._torch.found_inf = update.found_inf()  # type: ignore[attr-defined]  # as GradScaler tells it
         self.take(clipped(update, self._model, self._settings.clip_norm), Turn(step, damping))
+
+
+def names_in(made: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> list[str]:
+    """Of the parameters that the optimizer has, in its own order."""
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    try:
+        return [names[id(parameter)] for group in made.param_groups for parameter in group["params"]]
+    except KeyError:
+        raise UsageError("Task.optimizer must optimise the parameters that it is given") from None
 
 
 def clipped(update: Update, model: FlatModel, clip_norm: float) -> dict[str, Tensor]:

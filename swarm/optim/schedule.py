@@ -9,14 +9,15 @@ from swarm.config import Config, peak_rate
 _BETA1 = {"delta": 0.6, "gradient": 0.9}
 
 
-def resolve(config: Config, steps: int) -> Optimization:
-    """The optimizer's settings for a run of this length, with nothing left to derive."""
+def resolve(config: Config, steps: int, peak: float | None = None) -> Optimization:
+    """The optimizer's settings for a run of this length, with nothing left to derive. `peak` replaces --lr."""
+    peak = peak_rate(config) if peak is None else peak
     is_lbfgs = config.optimizer == "lbfgs"  # which finds its own scale, and needs the gradient as it is
-    floor, warmup = (peak_rate(config), 0) if is_lbfgs else (peak_rate(config) / 10, min(100, steps // 10))
+    floor, warmup = (peak, 0) if is_lbfgs else (peak / 10, min(100, steps // 10))
     decay, clip_norm = (0.0, 0.0) if is_lbfgs else (0.1, 1.0)
     return Optimization(
         optimizer=config.optimizer,
-        lr=peak_rate(config),
+        lr=peak,
         min_lr=floor if config.min_lr is None else config.min_lr,
         warmup_steps=warmup if config.warmup_steps is None else config.warmup_steps,
         steps=steps,
@@ -33,5 +34,5 @@ def factor(settings: Optimization, step: int) -> float:
     if step < settings.warmup_steps:
         return (step + 1) / settings.warmup_steps
     progress = min(1.0, (step - settings.warmup_steps) / max(1, settings.steps - settings.warmup_steps))
-    floor = settings.min_lr / settings.lr
+    floor = settings.min_lr / settings.lr if settings.lr else 0.0
     return floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2

@@ -60,7 +60,7 @@ def test_an_unknown_key_gets_a_suggestion(tmp_path):
         ({"steps": 5, "epochs": 1}, "--steps and --epochs exclude each other"),
         ({"task": "a:b", "data": "x"}, "--task and --data exclude each other"),
         ({"width": 10, "heads": 4}, "multiple of --heads"),
-        ({"min_lr": 1}, "above --lr"),
+        ({"lr": 0.5, "min_lr": 1}, "above --lr"),
         ({"min_workers": 3, "max_workers": 2}, "below --min-workers"),
         ({"bind": "7000"}, "write HOST:PORT"),
         ({"bind": "host:70000"}, "write HOST:PORT"),

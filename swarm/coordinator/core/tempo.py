@@ -15,10 +15,11 @@ from swarm.coordinator.core.rules import Rules
 
 log = logging.getLogger(__name__)
 
+MIN_ROUNDS = 20  # that a run needs for its codecs to send what the workers learnt
+
 _HEADROOM = 1.5  # for jitter, the leases' own bytes, and workers that are out of phase
 _UNHIDDEN = 0.1  # of the swarm's speed may wait for its links, so that one small worker does not set everybody's loss
 _MAX_STEPS = 500
-_MIN_ROUNDS = 20  # in a run
 _SHRINK = 0.8  # a round; growth is at once
 _IN_FLIGHT = 4  # rounds whose leases may still be out
 _WORTH_SAYING = 1.5
@@ -29,7 +30,7 @@ class Tempo:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self.steps = self._said = rules.local_steps if rules.overlaps else 1
-        self._most = max(self.steps, min(_MAX_STEPS, rules.total_samples // rules.batch_size // _MIN_ROUNDS))
+        self._most = max(self.steps, min(_MAX_STEPS, rules.total_samples // rules.batch_size // MIN_ROUNDS))
         self._recent = deque([self.steps], maxlen=_IN_FLIGHT)
         self._committed = 0  # samples of the current round; under a quorum, a commit is only a part of one
         self._has_advised = False

@@ -1,0 +1,112 @@
+"""What a start and a dry run work out and tell about a run's settings, once they have its Task and its model."""
+
+import logging
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from swarm.bus.plan import Optimization
+from swarm.checkpoint import store
+from swarm.checkpoint.run_dir import RunDir
+from swarm.config import Config, codecs, is_given, least_local_steps, peak_rate
+from swarm.coordinator import lbfgs_needs
+from swarm.coordinator.core.tempo import MIN_ROUNDS
+from swarm.errors import UsageError, listed
+from swarm.fields import flag
+from swarm.optim import inner, schedule
+from swarm.task import Task
+from swarm.tasks import training_mode
+from swarm.tasks.grpo import policies
+from swarm.tasks.job import Job
+from swarm.weights.flat import FlatModel
+
+log = logging.getLogger(__name__)
+
+OPTIMIZER_SETTINGS = ("optimizer", "lr", "beta1", "beta2", "eps", "weight_decay")  # that Task.optimizer replaces
+
+
+def optimization(job: Job, config: Config, model: FlatModel, is_resumed: bool) -> Optimization:
+    """The optimizer's settings, with the peak rate that really applies."""
+    steps, min_lr = job.steps(config), config.min_lr
+    if job.task.optimizer:
+        made = inner.build(job.task.optimizer, list(model.parameters), schedule.resolve(config, steps))
+        peak, source = _own_peak(made, model), "the peak rate of Task.optimizer"
+    else:
+        peak = peak_rate(config if config.optimizer == "lbfgs" else job.with_rate(replace(config, min_lr=None)))
+        source = "this model's default"
+    if min_lr is not None and min_lr > peak:
+        if not job.task.optimizer:
+            raise UsageError(f"--min-lr {min_lr:g} is above --lr {peak:g}, {source}: lower it, or give a higher --lr")
+        if not is_resumed or min_lr != _saved_settings(config).get("min_lr"):
+            raise UsageError(f"--min-lr {min_lr:g} is above {peak:g}, {source}: lower it, or raise the rate there")
+        floor = peak * min(1.0, min_lr / peak_rate(config))  # the schedule that the run has had so far
+        log.warning(
+            "the run's --min-lr %g is above %g, %s, so the rate falls to %g; give a lower --min-lr to choose",
+            *(min_lr, peak, source, floor),
+        )
+        config = replace(config, min_lr=floor)
+    return schedule.resolve(config, steps, peak)
+
+
+def report(job: Job, config: Config, model: FlatModel, settings: Optimization) -> None:
+    """Logs where the run will not do what its settings or its Task seem to say."""
+    names, reason = unused_settings(config, job.task)
+    if given := [f"{flag(name)} {getattr(config, name)}" for name in names if is_given(config, name)]:
+        log.warning("ignoring %s: %s", ", ".join(given), reason)
+    if job.task.optimizer:
+        log.info("Task.optimizer's highest rate peaks at %g and falls to %g", settings.lr, settings.min_lr)
+    if job.recipe is None and not policies.is_policy(model.module):  # GRPO switches dropout off by itself
+        training_mode.report(model.module, training_mode.enter(model.module))
+        lbfgs_needs.check_dropout(config, model.module)
+    _warn_if_short(config, settings.steps)
+
+
+def _saved_settings(config: Config) -> dict[str, Any]:
+    """Those of the run's previous start, or of the checkpoint that it starts from."""
+    run = RunDir(config.run_dir)
+    if run.record_file.exists():
+        return run.record().settings
+    return store.verified(Path(config.resume_from)).settings if config.resume_from else {}
+
+
+def unused_settings(config: Config, task: Task) -> tuple[tuple[str, ...], str]:
+    """The optimizer's settings that have no effect on this run, and why."""
+    if task.optimizer:
+        return OPTIMIZER_SETTINGS, "Task.optimizer has its own rate and settings, which you can change only there"
+    unused = {"adamw": (), "sgd": ("beta2", "eps"), "lbfgs": ("beta1", "beta2", "eps")}[config.optimizer]
+    return unused, f"--optimizer {config.optimizer} has no such setting"
+
+
+def _own_peak(made: torch.optim.Optimizer, model: FlatModel) -> float:
+    """The highest rate among the groups of a Task's optimizer. It warns of parameters that are in none."""
+    held = set(inner.names_in(made, dict(zip(model.trained, model.parameters, strict=True))))
+    if omitted := [name for name in model.trained if name not in held]:
+        log.warning(
+            "Task.optimizer leaves out %s, which will not be trained. Give it to the optimizer, "
+            "or freeze it in Task.model with requires_grad_(False)",
+            listed(omitted),
+        )
+    return max((float(group["lr"]) for group in made.param_groups if group["params"]), default=0.0)
+
+
+def _warn_if_short(config: Config, steps: int) -> None:
+    local_steps = least_local_steps(config)
+    rounds = math.ceil(steps / local_steps)
+    if config.mode != "delta" or rounds >= MIN_ROUNDS or all(spec.exact for spec in codecs(config)):
+        return
+    if steps >= MIN_ROUNDS:
+        way_out = f"Give --local-steps {steps // MIN_ROUNDS}"
+    else:
+        way_out = f"Give --local-steps 1 and at least {MIN_ROUNDS} steps (more --epochs or a smaller --batch-size)"
+    log.warning(
+        "this run has only %s (%s with --local-steps %d). A round sends only a compressed part of what the workers "
+        "learnt, so with fewer than %d rounds the model may miss much of it. %s",
+        *(_counted(rounds, "round"), _counted(steps, "step"), local_steps, MIN_ROUNDS, way_out),
+    )
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
