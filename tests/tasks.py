@@ -1,9 +1,11 @@
 """Small tasks. Worker processes load them with `--task tests.tasks:NAME`."""
 
 import os
+import random
 import secrets
 import time
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -13,9 +15,14 @@ import swarm
 WIDTH = 16
 
 
+def seed_everything(seed=0):
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
 def regression_data(count, seed):
-    random = torch.Generator().manual_seed(seed)
-    inputs = torch.randn(count, WIDTH, generator=random)
+    inputs = torch.randn(count, WIDTH, generator=torch.Generator().manual_seed(seed))
     truth = torch.randn(WIDTH, generator=torch.Generator().manual_seed(0)) / 4
     return torch.utils.data.TensorDataset(inputs, inputs @ truth)
 
@@ -67,9 +74,9 @@ def counted_loss(model, batch):
 
 def tagging(counts=None, loss=counted_loss, **more):
     """Tied weights, and samples that count for different numbers of tokens, down to none."""
-    random = torch.Generator().manual_seed(3)
-    counts = torch.randint(0, 13, (50,), generator=random) if counts is None else torch.tensor(counts)
-    tokens = torch.randint(20, (len(counts), int(counts.max())), generator=random)
+    chance = torch.Generator().manual_seed(3)
+    counts = torch.randint(0, 13, (50,), generator=chance) if counts is None else torch.tensor(counts)
+    tokens = torch.randint(20, (len(counts), int(counts.max())), generator=chance)
     targets = ((tokens * 7 + 1) % 20).masked_fill(torch.arange(tokens.shape[1]) >= counts[:, None], -100)
     data = torch.utils.data.TensorDataset(tokens, targets)
     return swarm.Task(model=Tagger, data=data, loss=loss, validation=data, **more)

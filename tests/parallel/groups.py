@@ -5,8 +5,10 @@ import functools
 import math
 import multiprocessing
 import os
+import random
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -98,6 +100,51 @@ def checking_copies():
         return tasks.counted_loss(model, batch)
 
     return stack(loss=loss, before_lease=lambda model: copies.append(swarm.parallel.frozen_copy(Stack, model)))
+
+
+def drawing(folder):
+    """The model comes in eval mode, and seeds every generator. Each rank notes its mode and its draws."""
+
+    def model():
+        tasks.seed_everything()
+        return Stack().eval()
+
+    def loss(model, batch):
+        if torch.is_grad_enabled():
+            with open(folder / f"draws-{torch.distributed.get_rank()}.txt", "a") as file:
+                print(model.training, random.random(), np.random.rand(), torch.rand(1).double().item(), file=file)
+        return tasks.counted_loss(model, batch)
+
+    return stack(model, loss)
+
+
+def changing(kind):
+    """Changes the frozen block from the second call on: in its own forward on rank 1 only, or before a lease."""
+    calls = iter(range(10**9))
+
+    def scale(layer, arguments):
+        if layer.training and next(calls) and torch.distributed.get_rank() == 1:
+            layer.weight.data.mul_(0.9)
+
+    def model():
+        made = Stack()
+        if kind == "in forward":
+            made.blocks[1][2].register_forward_pre_hook(scale)
+        return made
+
+    def before_lease(model):
+        if kind == "before a lease" and next(calls):
+            with torch.no_grad():
+                model.blocks[1][2].weight.mul_(0.9)
+        if kind == "unfrozen" and next(calls):
+            model.blocks[1][2].weight.requires_grad_()
+
+    return stack(model, before_lease=before_lease)
+
+
+def freezing(trainable_leases):
+    leases = iter(range(10**9))
+    return stack(before_lease=lambda model: model.blocks[0].requires_grad_(next(leases) in trainable_leases))
 
 
 def _serve(orders, answers, rank):

@@ -270,3 +270,32 @@ def test_under_torchrun_a_list_gives_each_rank_its_device(monkeypatch):
     assert ranks.own_devices("nothing,nothing,cpu") == [torch.device("cpu")]
     with pytest.raises(swarm.UsageError, match="names no device for rank 2"):
         ranks.own_devices("cpu,cpu")
+
+
+def test_every_rank_is_in_training_mode_and_makes_draws_of_its_own(fleet, pair, tmp_path):
+    train(fleet, pair, functools.partial(groups.drawing, tmp_path), {"steps": 4})
+    first, second = (
+        [line.split() for line in (tmp_path / f"draws-{rank}.txt").read_text().splitlines()] for rank in range(2)
+    )
+    assert {line[0] for line in first + second} == {"True"}
+    assert all(
+        ours[1:] != theirs[1:] and len({*ours, *theirs}) == 7 for ours, theirs in zip(first, second, strict=True)
+    )
+
+
+@both_kinds
+@pytest.mark.parametrize("kind", ["in forward", "before a lease", "unfrozen"])
+def test_a_change_to_the_frozen_part_stops_every_rank_and_the_run(fleet, pair, parallel, kind):
+    make_task = functools.partial(groups.changing, kind)
+    pair.join(fleet.start(make_task(), steps=12), make_task, parallel=parallel)
+    assert ["blocks.1.2.weight during training" in str(error) for error in pair.answers()] == [True, True]
+    with pytest.raises(swarm.UsageError, match=r"blocks\.1\.2\.weight during training"):
+        fleet.finish()
+
+
+@pytest.mark.parametrize(("parallel", "leases"), [("ddp", (0,)), ("ddp", (1, 2)), ("fsdp", (0,))])
+def test_a_group_follows_a_trainable_block_that_is_frozen_for_a_time(fleet, pair, parallel, leases, tmp_path):
+    make_task, settings = functools.partial(groups.freezing, leases), ALONE | {"steps": 12}
+    train(fleet, pair, make_task, settings, parallel=parallel)
+    fleet.train(make_task(), 1, run_dir=tmp_path / "plain", **settings)
+    torch.testing.assert_close(final_weights(fleet.run_dir), final_weights(tmp_path / "plain"), rtol=1e-4, atol=1e-5)
