@@ -12,6 +12,8 @@ import psutil
 import torch
 
 from swarm.bus.plan import Optimization
+from swarm.checkpoint import shelf
+from swarm.checkpoint.newest import read_weights
 from swarm.checkpoint.run_dir import RunDir
 from swarm.codec import Codec
 from swarm.config import Config, checkpoint_interval, codecs, least_local_steps
@@ -93,11 +95,8 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     workers, place = max(workers, config.min_workers), hardware.pick_devices(options.device)[0]
     torch.set_num_threads(hardware.pick_threads(options.threads))
     run = RunDir(config.run_dir)
-    job = (
-        Job.build(None, config, run.record().recipe, run.tokenizer)
-        if run.record_file.exists()
-        else Job.build(None, config)
-    )
+    stored = read_weights(run.path) if run.record_file.exists() and shelf.newest_whole(run) else None
+    job = Job.build(None, config, stored.recipe, run.tokenizer, is_resume=True) if stored else Job.build(None, config)
     lbfgs_needs.check(config, job.task)
     program_bytes = psutil.Process().memory_info().rss
     is_exact = all(spec.exact for spec in codecs(config))
@@ -106,6 +105,9 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     options = dataclasses.replace(options, parallel=Options.parallel)
     options = fitting.fit_options(options, job.task, job.recipe, config.mode, is_exact, place)
     task, model = fitting.build_model(job.task, job.recipe, config.seed, place, options)
+    if stored and job.recipe and job.recipe.hf:  # which is built blank for a resume
+        model.load(stored.tensors, stored.source)
+    job.check_model(model.module)
     size, held_frozen = model.weights.nbytes, sum(each.nbytes for each in model.frozen.values())
     frozen_bytes = sum(
         math.prod(s.shape) * getattr(torch, s.dtype).itemsize for s in model.specs() if s.role == "frozen"

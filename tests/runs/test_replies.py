@@ -84,7 +84,9 @@ def test_lora_warns_of_an_end_token_that_it_cannot_learn_and_the_way_out_works(f
 
 
 @pytest.mark.long
-def test_a_dry_run_shows_the_sample_and_the_warnings(shell, tmp_path, rows):
-    model = base_model(tmp_path / "base", untrained=[3, 410])
-    said = shell.swarm("train", "--dry-run", *flags(model=model, data=rows, lora_rank=2)).ends()
-    assert "<turn>assistant\\n[[Four.<done>]]" in said and "LoRA cannot teach this model to stop" in said
+def test_a_dry_run_shows_the_sample_and_the_warnings_also_before_a_resume(shell, fleet, tmp_path, rows):
+    settings = {"model": base_model(tmp_path / "base", untrained=[3, 410]), "data": rows, "lora_rank": 2}
+    new = shell.swarm("train", "--dry-run", *flags(**settings)).ends()
+    fleet.train(None, workers=1, steps=1, **settings)
+    for said in (new, shell.swarm("train", "--dry-run", "--run-dir", fleet.run_dir).ends()):
+        assert "<turn>assistant\\n[[Four.<done>]]" in said and "is untrained and like 1 others" in said
