@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from swarm.errors import UsageError
 from swarm.parallel.group import Group
@@ -65,15 +65,21 @@ class ShardedModel(FlatModel):
             members = set(unit.modules())
             own = {place: places.pop(place) for place in list(places) if place[0] in members}
             unit.register_forward_hook(_without_views)  # first, so that it runs before FSDP's
-            fully_shard(unit, mesh=mesh)
-            unit.register_forward_pre_hook(partial(self._watch, own))
-        if setter := getattr(self.root, "set_reduce_scatter_unused_params", None):  # older torch has none
-            setter(True)
+            sharded = fully_shard(unit, mesh=mesh)
+            sharded.set_force_sum_reduction_for_comms(True)  # asked for a mean, torch 2.8's gloo returns the sum
+            gathered: list[nn.Parameter] = []
+            unit.register_forward_pre_hook(partial(self._watch, own, gathered))
+            # Ranks may use different parameters, as in a mixture of experts, yet all must reduce the same gradients.
+            if setter := getattr(unit, "set_reduce_scatter_unused_params", None):
+                setter(True, recurse=False)
+            else:  # older torch
+                unit.register_forward_hook(partial(_zero_gradients_before_backward, gathered))
 
-    def _watch(self, places: dict[tuple[nn.Module, str], int], *call: object) -> None:
+    def _watch(self, places: dict[tuple[nn.Module, str], int], gathered: list[nn.Parameter], *call: object) -> None:
         """The gathered parameters exist from a unit's first forward on."""
         for (owner, name), index in places.items():
-            owner.get_parameter(name).register_hook(partial(self._note, index))  # type: ignore[no-untyped-call]
+            gathered.append(owner.get_parameter(name))
+            gathered[-1].register_hook(partial(self._note, index))  # type: ignore[no-untyped-call]
         places.clear()
 
     def _note(self, index: int, gradient: Tensor) -> Tensor:
@@ -95,6 +101,19 @@ def rows(tensor: Tensor, rank: int, size: int) -> Tensor:
 def _without_views(unit: nn.Module, arguments: object, result: Any) -> Any:
     """A view loses FSDP's hook for backward if it is changed in place."""
     return tree_map_only(Tensor, lambda each: each.clone() if each._is_view() else each, result)
+
+
+def _zero_gradients_before_backward(
+    parameters: list[nn.Parameter], unit: nn.Module, arguments: object, result: Any
+) -> None:
+    """FSDP reduces only the parameters that have a gradient. Zeros made any earlier would be held for every block."""
+
+    def fill(gradient: Tensor) -> None:
+        for parameter in (each for each in parameters if each.grad is None):
+            parameter.grad = torch.zeros_like(parameter)
+
+    for tensor in (each for each in tree_leaves(result) if isinstance(each, Tensor) and each.requires_grad):
+        tensor.register_hook(fill)  # type: ignore[no-untyped-call]
 
 
 def _check_shardable(whole: FlatModel) -> None:
