@@ -3,6 +3,8 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q --numprocesses 2 --dist worksteal
 HISTORIES ?= 100000
 FUZZ_SECONDS ?= 600
+FLOORS ?= build/floors
+FLOORS_TESTS ?= --numprocesses 2 --dist worksteal
 NATIVE := setup.py $(wildcard csrc/*.c csrc/*.h csrc/*.py csrc/*.cu csrc/cuda/*.*)
 TOOLKIT := $(CUDA_HOME)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc)
 NVCC_WHEELS := cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2
@@ -10,7 +12,7 @@ NVCC_WHEELS := cuda-toolkit[nvcc,crt,nvvm,cudart,cccl]==13.0.2
 # Work on swarm needs the C codec, so a failure to build it must not pass as a warning.
 export SWARM_NATIVE ?= require
 
-.PHONY: install demo test test-long machines docs cuda test-gpu lint simulate fuzz arm windows installs benchmarks clean
+.PHONY: install demo test test-long floors machines docs cuda test-gpu lint simulate fuzz arm windows installs benchmarks clean
 
 install: .venv/installed
 
@@ -29,6 +31,15 @@ test: install
 
 test-long: install
 	$(PYTEST) -m long
+
+# All tests, in an environment of its own with the oldest versions that pyproject.toml accepts. The tests read only
+# TRL's template files, so its requirements, which are above these floors, are left out.
+floors:
+	test -x $(FLOORS)/bin/python || $(PYTHON) -m venv $(FLOORS)
+	$(FLOORS)/bin/python tests/install/floors.py > $(FLOORS)/floors.txt
+	SWARM_CUDA=skip $(FLOORS)/bin/python -m pip install --quiet --requirement $(FLOORS)/floors.txt --editable .
+	$(FLOORS)/bin/python -m pip install --quiet --constraint constraints.txt --no-deps trl
+	$(FLOORS)/bin/python -m pytest -q $(FLOORS_TESTS)
 
 machines: install
 	$(BIN)/python -m tests.machines

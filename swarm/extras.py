@@ -1,11 +1,13 @@
 """Libraries that only some runs need."""
 
 import os
+import re
 import sys
 from importlib import import_module
 from typing import Any
 
 from swarm.errors import UsageError
+from swarm.version import installed
 
 _EXTRAS = {
     "transformers": "hf",
@@ -15,23 +17,42 @@ _EXTRAS = {
     "pyarrow": "parquet",
     "tensorboard": "tensorboard",
 }
-_PACKAGES = {"hf": "transformers peft", "parquet": "pyarrow", "tensorboard": "tensorboard"}
+_PACKAGES = {"hf": "--upgrade transformers peft", "parquet": "pyarrow", "tensorboard": "tensorboard"}
+# pip enforces an extra's floors only when the extra is named. These two are checked here as well, because older
+# versions load a model without complaint and then compute something else. A test keeps them equal to pyproject.toml's.
+FLOORS = {"transformers": "5.21", "peft": "0.20"}
 
 
 def need(module: str, purpose: str) -> Any:
     package = module.partition(".")[0]
+    if problem := outdated(package):
+        raise UsageError(problem)
     if _EXTRAS[package] == "hf" and "transformers" not in sys.modules:
         # With this package, merely importing some of transformers' models downloads and runs code from the hub.
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or the caller's own from_pretrained would miss it
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         import_module(package)
     except ModuleNotFoundError as error:
         if error.name != package:
             raise
-        extra = _EXTRAS[package]
-        raise UsageError(
-            f"{purpose} needs {package}: run `pip install {_PACKAGES[extra]}`, "
-            f"or in a clone of swarm `pip install '.[{extra}]'`"
-        ) from None
+        raise UsageError(f"{purpose} needs {package}: {_advice(package)}") from None
     return import_module(module)
+
+
+def outdated(package: str) -> str | None:
+    """What to tell the user if the installed version is below its floor."""
+    found = installed(package) if package in FLOORS else None
+    if found is None or _release(found) >= _release(FLOORS[package]):
+        return None
+    return f"{package} {found} is installed, and swarm needs {FLOORS[package]} or later: {_advice(package)}"
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
+def _advice(package: str) -> str:
+    extra = _EXTRAS[package]
+    return f"run `pip install {_PACKAGES[extra]}`, or in a clone of swarm `pip install '.[{extra}]'`"

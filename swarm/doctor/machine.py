@@ -13,6 +13,7 @@ from swarm.codec import backend
 from swarm.codec.cuda import CudaError, Kernels
 from swarm.doctor.findings import Machine, Notes
 from swarm.errors import SwarmError, first_line
+from swarm.extras import outdated
 from swarm.version import installed, version
 
 _EXTRAS = ("transformers", "peft", "pyarrow", "tensorboard")
@@ -26,6 +27,7 @@ def examine(notes: Notes) -> Machine:
             "this libzmq has no CURVE, which every connection needs: "
             "run `pip install --force-reinstall --only-binary pyzmq pyzmq`"
         )
+    notes.hints.extend(problem for name in _EXTRAS if (problem := outdated(name)))  # a run may not need it
     return Machine(
         swarm=version(),
         protocol=wire.VERSION,
