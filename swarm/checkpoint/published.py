@@ -7,12 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from swarm import extras
+from swarm import extras, hub
 from swarm.checkpoint.tensors import Reader
-from swarm.errors import UsageError, first_line
+from swarm.errors import UsageError
 
-CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE = "config.json", "generation_config.json", "model.safetensors"
-_INDEX_FILE = "model.safetensors.index.json"
+CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE = "config.json", hub.GENERATION_FILE, hub.WEIGHTS_FILE
 
 
 class Shards(Mapping[str, Tensor]):
@@ -38,7 +37,7 @@ class Published:
     def __init__(self, source: str, on_hub: bool) -> None:
         """Of a model on the hub, this fetches only the small files."""
         self.source, self._on_hub = source, on_hub
-        self._folder = self._download([CONFIG_FILE, GENERATION_FILE, _INDEX_FILE]) if on_hub else Path(source)
+        self._folder = self._download([CONFIG_FILE, GENERATION_FILE, hub.INDEX_FILE]) if on_hub else Path(source)
 
     def config(self) -> dict[str, Any]:
         if not (self._folder / CONFIG_FILE).exists():
@@ -46,20 +45,21 @@ class Published:
         return _read_object(self._folder / CONFIG_FILE)
 
     def generation(self) -> dict[str, Any] | None:
-        file = self._folder / GENERATION_FILE
-        return _read_object(file) if file.exists() else None
+        """When the hub does not answer, a snapshot is whatever the cache holds, so this asks for a missing file."""
+        if (file := self._folder / GENERATION_FILE).exists():
+            return _read_object(file)
+        with hub.loading(self.source, f"cannot load {GENERATION_FILE} of {self.source}"):
+            found = hub.optional_file(self.source, GENERATION_FILE)
+        return _read_object(found) if found else None
 
     def tensors(self) -> Shards:
         """The index says which files to open. What they hold is for the model to judge."""
-        is_sharded = (self._folder / _INDEX_FILE).exists() and not (self._folder / WEIGHTS_FILE).exists()
-        listed = _read_index(self._folder / _INDEX_FILE) if is_sharded else {}
+        is_sharded = (self._folder / hub.INDEX_FILE).exists() and not (self._folder / WEIGHTS_FILE).exists()
+        listed = _read_index(self._folder / hub.INDEX_FILE) if is_sharded else {}
         names = sorted(set(listed.values())) or [WEIGHTS_FILE]
         folder = self._download(names, self._folder.name) if self._on_hub else self._folder
         if not is_sharded and not (folder / WEIGHTS_FILE).exists():
-            raise UsageError(
-                f"{self.source} has neither {WEIGHTS_FILE} nor {_INDEX_FILE}, and swarm reads no pickles such as "
-                "pytorch_model.bin: load it with transformers, and write it again with save_pretrained"
-            )
+            raise hub.no_safetensors(self.source)
         homes: dict[str, Reader] = {}
         for file in names:
             reader = Reader(folder / file)
@@ -67,13 +67,9 @@ class Published:
         return Shards(homes)
 
     def _download(self, names: list[str], revision: str | None = None) -> Path:
-        hub = extras.need("huggingface_hub", f"{self.source} is no folder here, and fetching it from the hub")
-        try:
-            return Path(hub.snapshot_download(self.source, revision=revision, allow_patterns=names))
-        except Exception as error:  # of the hub, of its HTTP client or of the disk
-            raise UsageError(
-                f"{self.source} is no folder here, and it cannot be fetched from the hub: {first_line(error)}"
-            ) from None
+        client = extras.need("huggingface_hub", f"{self.source} is no folder here, and fetching it from the hub")
+        with hub.loading(self.source, f"{self.source} is no folder here, and it cannot be fetched from the hub"):
+            return Path(client.snapshot_download(self.source, revision=revision, allow_patterns=names))
 
 
 def _read_object(path: Path) -> dict[str, Any]:

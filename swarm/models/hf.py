@@ -1,20 +1,25 @@
 """Hugging Face causal language models, whole or with LoRA. Only code that transformers itself ships is run."""
 
+import itertools
 import json
+import os
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from swarm import extras
+from swarm import extras, hub
 from swarm.bus.recipe import HfModel, Lora
 from swarm.errors import UsageError, first_line
+from swarm.models.quantisation import refuse_quantised
 
 _ALL_LINEAR = "all-linear"
+_NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
+_USE_A_TASK = "to train it with a loss of your own, write a swarm.Task and give it with --task"
 _building = threading.Lock()  # while it builds a model, transformers patches torch for every thread
 
 
@@ -23,16 +28,18 @@ def describe(source: str, lora: Lora | None) -> HfModel:
     transformers = _transformers()
     if lora:
         extras.need("peft", "--lora-rank")
-    with _loading(source):
+    with hub.loading(source, f"cannot load the model {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    sees_ahead = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if sees_ahead or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UsageError(f"{source} is a {config.model_type} model, which is not a causal language model")
-    if getattr(config, "quantization_config", None):
-        raise UsageError(f"{source} is quantised: name the model that it was made from")
-    generation = None
-    with suppress(OSError, ValueError):
-        generation = transformers.GenerationConfig.from_pretrained(source).to_json_string()
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    # Of an encoder-decoder such as Whisper, transformers would load the decoder alone.
+    if is_encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UsageError(
+            f"{source} is a {config.model_type} model, which is not a causal language model: {_USE_A_TASK}"
+        )
+    refuse_quantised(config.to_dict(), source)
+    with hub.loading(source, f"cannot load {hub.GENERATION_FILE} of {source}"):
+        file = hub.optional_file(source, hub.GENERATION_FILE)
+        generation = transformers.GenerationConfig.from_pretrained(file.parent).to_json_string() if file else None
     return HfModel(config.to_json_string(use_diff=False), generation, lora)
 
 
@@ -46,7 +53,7 @@ def positions(model: HfModel) -> int | None:
 
 
 def pretrained(model: HfModel, source: str) -> nn.Module:
-    with _building, _loading(source):
+    with _building, hub.loading(source, f"cannot load the model {source}"), _without_conversion(source):
         module, report = _transformers().AutoModelForCausalLM.from_pretrained(
             source,
             config=_config(model),
@@ -57,7 +64,11 @@ def pretrained(model: HfModel, source: str) -> nn.Module:
             output_loading_info=True,
         )
     if missing := sorted(report["missing_keys"]):
-        raise UsageError(f"{source} lacks {len(missing)} of a causal language model's tensors, such as {missing[0]}")
+        raise UsageError(
+            f"{source} lacks {len(missing)} of a causal language model's tensors, such as {missing[0]}: {_USE_A_TASK}"
+        )
+    if _sees_ahead(module):
+        raise UsageError(f"{source} attends to later tokens, so it is not a causal language model: {_USE_A_TASK}")
     return _ready(module, model)
 
 
@@ -72,9 +83,31 @@ def blank(model: HfModel) -> nn.Module:
     return _ready(module, model)
 
 
-def logits(module: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    result: torch.Tensor = module(input_ids=tokens, use_cache=False).logits
-    return result
+def forward(module: Any, tokens: torch.Tensor, mask: torch.Tensor | None) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """The logits, and the weighted load-balancing loss that transformers adds for a mixture of experts, if it does.
+
+    `mask` is false at the padding that ends a row. Causal attention is right and faster without it, so the model
+    gets it only to keep padding out of the routers' statistics.
+    """
+    config = module.config.get_text_config()
+    is_routed = any(getattr(each, "output_router_logits", False) for each in (module.config, config))
+    masking = {"attention_mask": mask.long()} if is_routed and mask is not None else {}
+    output = module(input_ids=tokens, use_cache=False, **masking)
+    if not isinstance(balancing := getattr(output, "aux_loss", None), torch.Tensor):
+        return output.logits, None
+    # Most families copy the coefficient to the model, whatever their config calls it. JetMoE has the second name.
+    for owner, name in itertools.product((module, config), ("router_aux_loss_coef", "aux_loss_coef")):
+        if (coefficient := getattr(owner, name, None)) is not None:
+            return output.logits, coefficient * balancing.float()
+    raise UsageError(
+        f"swarm cannot find the coefficient of a {config.model_type} model's load-balancing loss: "
+        "to train without that loss, set output_router_logits to false in its config.json"
+    )
+
+
+def z_loss(module: Any) -> float:
+    """The weight that a model's own config gives to the z-loss, as Bamba's does."""
+    return float(getattr(module.config, "z_loss_coefficient", None) or 0.0)
 
 
 def merged(module: Any) -> Any:
@@ -170,13 +203,29 @@ def _check_targets(module: nn.Module, targets: Sequence[str], linear: tuple[type
             )
 
 
+@torch.no_grad()
+def _sees_ahead(module: Any) -> bool:
+    """Whether the last token changes earlier logits. Each family configures that in its own way, so this tries it."""
+    rows = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]]) % module.config.get_text_config().vocab_size
+    one, other = (forward(module, row[None], None)[0][0, :-1] for row in rows)
+    return bool((one - other).abs().max() > 1e-3 * one.abs().max())
+
+
 @contextmanager
-def _loading(source: str) -> Iterator[None]:
+def _without_conversion(source: str) -> Iterator[None]:
+    """For a hub model without safetensors, transformers would send its name and the user's token to a converter."""
+    before = os.environ.get(_NO_CONVERSION)
+    os.environ[_NO_CONVERSION] = "1"
     try:
         yield
-    except UsageError:
+    except OSError as error:
+        # transformers also reports gated weights as missing. Asking for them again raises the hub's own error.
+        names = (hub.WEIGHTS_FILE, hub.INDEX_FILE)
+        if hub.WEIGHTS_FILE in str(error) and not any(hub.optional_file(source, name) for name in names):
+            raise hub.no_safetensors(source) from None
         raise
-    except Exception as error:  # the loaders raise nearly every kind
-        if "trust_remote_code" in str(error):
-            raise UsageError(f"{source} needs code of its own, which swarm never runs") from None
-        raise UsageError(f"cannot load the model {source}: {first_line(error)}") from None
+    finally:
+        if before is None:
+            del os.environ[_NO_CONVERSION]
+        else:
+            os.environ[_NO_CONVERSION] = before

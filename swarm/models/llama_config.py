@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from swarm.bus.recipe import LlamaShape, Origin, RopeScaling
 from swarm.errors import UsageError
 from swarm.fields import Count
+from swarm.models.quantisation import refuse_quantised
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32768}
@@ -153,8 +154,7 @@ def _fitting_type(shape: LlamaShape, has_qwen_tokenizer: bool) -> str:
 
 def _read(config: dict[str, Any], source: str) -> _Settings:
     kind = config.get("model_type")
-    if config.get("quantization_config"):
-        raise UsageError(f"{source} is quantised: name the model that it was made from")
+    refuse_quantised(config, source)
     if not isinstance(kind, str):
         raise _wrong(source, "it has no model_type")
     if kind not in _ARCHITECTURES:

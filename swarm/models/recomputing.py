@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,11 +24,24 @@ def recomputed(function: Callable[..., T], *arguments: Any, keeping: list[Any] |
         return function(*arguments)
     if not torch.compiler.is_compiling() and (watcher := _watcher.get()):
         with watcher():
-            function(*arguments)
+            trial_run(function, *arguments)
     options: dict[str, Any] = {"context_fn": partial(create_selective_checkpoint_contexts, keeping)} if keeping else {}
     with nullcontext() if torch.compiler.is_compiling() else watched(None):
         result: T = checkpoint(function, *arguments, use_reentrant=False, **options)
     return result
+
+
+def trial_run(function: Callable[..., object], /, *arguments: Any, **keywords: Any) -> None:
+    """An extra call that is no part of the pass.
+
+    transformers collects the routers' logits in a context variable. It is hidden from this call, or they would count
+    twice in a mixture of experts' load-balancing loss.
+    """
+    context = Context()
+    for variable, value in copy_context().items():
+        if variable.name != "output_collector":
+            context.run(variable.set, value)
+    context.run(function, *arguments, **keywords)
 
 
 @contextmanager

@@ -17,34 +17,48 @@ _IGNORED = -100
 
 
 class TokenLoss:
-    """In a conversation, a token that is not to be learnt is stored as its complement, which is negative."""
+    """In a conversation, a token that is not to be learnt is stored as its complement, which is negative.
+
+    The z-loss and a mixture of experts' load-balancing loss are in the gradient alone. The value is always the plain
+    cross-entropy, so that losses stay comparable and give a true perplexity.
+    """
 
     def __init__(self, recipe: TextRecipe, chunks: int = 1) -> None:
         self._recipe, self._chunks = recipe, chunks
 
     def __call__(self, model: nn.Module, batch: Tensor) -> tuple[Tensor, int | Tensor]:
-        tokens, targets = batch[:, :-1], batch[:, 1:].flatten()
-        count: int | Tensor = len(targets)
+        tokens, targets = batch[:, :-1], batch[:, 1:]
+        count: int | Tensor = targets.numel()
+        mask = None
         if self._recipe.conversations:
-            tokens, count = torch.where(tokens < 0, ~tokens, tokens), (targets >= 0).sum()
-            targets = targets.masked_fill(targets < 0, _IGNORED)
-        if self._chunks > 1 and (total := self._by_chunks(model, tokens, targets)) is not None:
-            return total / count, count
-        return self._total(self._logits(model, tokens).flatten(0, 1), targets) / count, count
+            is_learnt = targets >= 0
+            tokens, count = torch.where(tokens < 0, ~tokens, tokens), is_learnt.sum()
+            targets = targets.masked_fill(~is_learnt, _IGNORED)
+            mask = is_learnt.flip(1).cumsum(1).flip(1) > 0  # a sample ends on a learnt token; the rest is padding
+        targets = targets.flatten()
+        if self._chunks > 1 and (chunked := self._by_chunks(model, tokens, mask, targets)):
+            total, balancing = chunked
+        else:
+            logits, balancing = self._forward(model, tokens, mask)
+            total = self._total(model, logits.flatten(0, 1), targets)
+        loss = total / count
+        return loss if balancing is None else loss + (balancing - balancing.detach()), count
 
-    def _logits(self, model: nn.Module, tokens: Tensor) -> Tensor:
-        logits: Tensor = hf.logits(model, tokens) if self._recipe.hf else model(tokens)
-        return logits
+    def _forward(self, model: nn.Module, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return hf.forward(model, tokens, mask) if self._recipe.hf else (model(tokens), None)
 
-    def _total(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def _total(self, model: nn.Module, logits: Tensor, targets: Tensor) -> Tensor:
         logits = logits.float()
         total = functional.cross_entropy(logits, targets, ignore_index=_IGNORED, reduction="sum")
-        if not (self._recipe.z_loss and logits.requires_grad):
+        z_loss = self._recipe.z_loss or (hf.z_loss(model) if self._recipe.hf else 0.0)
+        if not (z_loss and logits.requires_grad):
             return total
-        penalty = self._recipe.z_loss * (logits.logsumexp(-1).square() * (targets != _IGNORED)).sum()
-        return total + (penalty - penalty.detach())  # in the gradient alone, so that losses stay comparable
+        penalty = z_loss * (logits.logsumexp(-1).square() * (targets != _IGNORED)).sum()
+        return total + (penalty - penalty.detach())
 
-    def _by_chunks(self, model: Any, tokens: Tensor, targets: Tensor) -> Tensor | None:
+    def _by_chunks(
+        self, model: Any, tokens: Tensor, mask: Tensor | None, targets: Tensor
+    ) -> tuple[Tensor, Tensor | None] | None:
         """Runs the model with all but one position taken from its head, and then the head on the chunks."""
         head = model.get_output_embeddings() if self._recipe.hf else model.lm_head if self._recipe.llama else model.head
         given: list[Tensor] = []
@@ -55,11 +69,11 @@ class TokenLoss:
             return arguments[0][:1, :1].detach()
 
         with head.register_forward_pre_hook(shorten), head.register_forward_hook(lambda *call: made.append(call[-1])):
-            logits = self._logits(model, tokens)
+            logits, balancing = self._forward(model, tokens, mask)
         if len(made) != 1 or logits is not made[0]:
             log.warning("ignoring --head-chunks: this model changes its logits after its head")
             self._chunks = 1
             return None
         pieces = zip(given[0].flatten(0, 1).chunk(self._chunks), targets.chunk(self._chunks), strict=True)
-        totals = [recomputed(lambda stream, wanted: self._total(head(stream), wanted), *piece) for piece in pieces]
-        return torch.stack(totals).sum()
+        totals = [recomputed(lambda stream, wanted: self._total(model, head(stream), wanted), *each) for each in pieces]
+        return torch.stack(totals).sum(), balancing

@@ -155,6 +155,7 @@ def test_mistakes_are_explained(tmp_path, words):
     name = hf.model(tmp_path / "base")
     transformers.BertConfig().save_pretrained(tmp_path / "bert")
     transformers.T5Config().save_pretrained(tmp_path / "t5")
+    transformers.WhisperConfig().save_pretrained(tmp_path / "whisper")
     hf.tokenizer(tmp_path / "headless")
     transformers.AutoModel.from_config(
         transformers.GPTNeoXConfig(vocab_size=416, **hf.SHAPE, intermediate_size=8)
@@ -162,9 +163,10 @@ def test_mistakes_are_explained(tmp_path, words):
     for settings, message in [
         ({"model": "distilgpt2"}, "choose gpt or llama, or hf:NAME_OR_DIR"),
         ({"model": f"hf:{tmp_path / 'nowhere'}"}, "cannot load the model"),
-        ({"model": f"hf:{tmp_path / 't5'}"}, "not a causal language model"),
-        ({"model": f"hf:{tmp_path / 'bert'}"}, "not a causal language model"),
-        ({"model": f"hf:{tmp_path / 'headless'}"}, "lacks 1 of"),
+        ({"model": f"hf:{tmp_path / 't5'}"}, "not a causal language model.*--task"),
+        ({"model": f"hf:{tmp_path / 'bert'}"}, "not a causal language model.*--task"),
+        ({"model": f"hf:{tmp_path / 'whisper'}"}, "not a causal language model.*--task"),
+        ({"model": f"hf:{tmp_path / 'headless'}"}, "lacks 1 of.*--task"),
         ({"tokenizer": f"hf:{tmp_path / 't5'}"}, "tokenizer"),
         ({"model": name, "context": 65}, "more than this model's 64 positions"),
         ({"model": name, "layers": 2}, "has its own shape"),
@@ -174,6 +176,43 @@ def test_mistakes_are_explained(tmp_path, words):
     ]:
         with pytest.raises(swarm.UsageError, match=message):
             swarm.Coordinator(None, swarm.Config(run_dir=tmp_path / "run", data=words, **settings)).stop()
+
+
+def test_an_encoder_of_a_decoders_family_points_to_task(tmp_path):
+    """As EmbeddingGemma is."""
+    shape = hf.SHAPE | {"vocab_size": 416, "intermediate_size": 8, "num_key_value_heads": 1}
+    config = transformers.Gemma3TextConfig(**shape, use_bidirectional_attention=True)
+    torch.manual_seed(1)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with pytest.raises(swarm.UsageError, match=r"attends to later tokens.*--task"):
+        hf_models.pretrained(hf_models.describe(str(tmp_path), None), str(tmp_path))
+
+
+@pytest.mark.parametrize("part", [None, "text_config", "vision_config"])
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_model_is_quantised_if_any_of_its_parts_is(tmp_path, part, key):
+    config = transformers.Gemma3Config().to_dict()
+    config.get(part, config)[key] = {"quant_method": "fp8"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for settings in ({"model": f"hf:{tmp_path}"}, {"model": "llama", "init_from": tmp_path}):
+        with pytest.raises(swarm.UsageError, match="is quantised"):
+            Job.build(None, swarm.Config(**settings))
+
+
+def test_a_damaged_generation_config_is_an_error_and_an_absent_one_is_not(tmp_path):
+    file = hf.llama(tmp_path) / "generation_config.json"
+    file.write_text('{"eos_token_id": [1,')
+    with pytest.raises(swarm.UsageError, match=r"cannot load generation_config\.json.*not a valid JSON"):
+        hf_models.describe(str(tmp_path), None)
+    file.unlink()
+    module = hf_models.pretrained(hf_models.describe(str(tmp_path), None), str(tmp_path))
+    assert module.generation_config.eos_token_id == [1, 3]
+
+
+def test_a_folder_with_only_pickles_is_told_how_to_convert_them(tmp_path):
+    (hf.llama(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    with pytest.raises(swarm.UsageError, match=r"reads no pickles.*save_pretrained"):
+        hf_models.pretrained(hf_models.describe(str(tmp_path), None), str(tmp_path))
 
 
 def test_code_that_comes_with_a_model_is_never_run(tmp_path, words):
