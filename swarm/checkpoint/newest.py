@@ -2,17 +2,19 @@
 
 import logging
 import math
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 from swarm.bus.recipe import TextRecipe
-from swarm.checkpoint import shelf, store, tensors
+from swarm.checkpoint import files, shelf, store, tensors
 from swarm.checkpoint.journal import Journal
-from swarm.checkpoint.run_dir import RunDir
+from swarm.checkpoint.run_dir import CHECKPOINT_RECORD, RunDir
 from swarm.codec import Layout
 from swarm.errors import UsageError
 from swarm.weights.replica import Replica
@@ -24,6 +26,19 @@ class Weights(NamedTuple):
     tensors: Mapping[str, Tensor]
     recipe: TextRecipe | None
     source: Path
+
+
+class _Described(Struct):
+    recipe: TextRecipe | None
+
+
+def read_recipe(path: Path) -> TextRecipe | None:
+    """The description of the model that these weights belong to, without reading them."""
+    for record in (RunDir(path).record_file, path / CHECKPOINT_RECORD):
+        if os.path.isfile(record):
+            return files.read_json(record, _Described, versioned=True).recipe
+    file = path / store.MODEL_FILE if os.path.isdir(path) else path
+    return tensors.read_recipe(file) if os.path.isfile(file) else None
 
 
 def read_weights(path: Path, step: int | None = None) -> Weights:

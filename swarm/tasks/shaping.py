@@ -1,10 +1,10 @@
-"""A built-in model's shape from a run's settings, and those settings from a shape."""
+"""A model's shape and adapters from a run's settings, and whether those settings agree with given weights."""
 
 from typing import Any
 
 from msgspec.structs import astuple
 
-from swarm.bus.recipe import LlamaShape, RopeScaling, TextRecipe
+from swarm.bus.recipe import LlamaShape, Lora, RopeScaling, TextRecipe
 from swarm.config import LLAMA_ONLY, SIZES, Config, head_sizes, rope_numbers, sizes
 from swarm.errors import UsageError
 from swarm.fields import flag
@@ -56,6 +56,34 @@ def check_agrees(config: Config, shape: LlamaShape | TextRecipe) -> None:
         raise UsageError(
             f"{name} is {given} here and {actual} for {config.init_from or config.resume_from}, "
             "which brings its own shape: leave it out"
+        )
+
+
+def lora_of(config: Config) -> Lora | None:
+    if config.lora_rank is None:
+        return None
+    targets = {name for names in config.lora_targets for name in names.split(",")} - {"", "all-linear"}
+    return Lora(config.lora_rank, config.lora_alpha or 2.0 * config.lora_rank, tuple(sorted(targets)))
+
+
+def check_lora_agrees(config: Config, trained: Lora | None, source: str) -> None:
+    """Adapters would load with another alpha, and the model would then compute something else."""
+    given = lora_of(config)
+    if given and trained:
+        for name in ("rank", "alpha", "targets"):
+            here, there = (getattr(lora, name) for lora in (given, trained))
+            if here != there:
+                here, there = (" ".join(x or ["all-linear"]) if name == "targets" else _shown(x) for x in (here, there))
+                raise UsageError(f"--lora-{name} is {here} here and {there} for {source}: give that, or leave it out")
+    elif trained:
+        raise UsageError(
+            f"{source} was trained with --lora-rank {trained.rank}: give that. "
+            "To train all weights, run `swarm export --merge` on its run, and give the folder as --model hf:DIR"
+        )
+    elif given:
+        raise UsageError(
+            f"{source} was trained without LoRA: leave --lora-rank out. "
+            "To add adapters, run `swarm export` on its run, and give the folder as --model hf:DIR"
         )
 
 

@@ -26,7 +26,11 @@ def described(config: Config) -> tuple[TextRecipe | None, Path | None]:
     """The recipe and the tokenizer's copy that come with a built-in model's first weights, which are not downloaded."""
     if published := _published(config):
         return _recipe(published, config), None
-    if hf_source(config.model) or not (name := config.init_from or config.resume_from):
+    if not (name := config.init_from or config.resume_from):
+        return None, None
+    if hf_source(config.model):
+        if config.init_from:
+            _own_weights(name, config)  # so that a dry run refuses what the run would
         return None, None
     weights = _own_weights(name, config)
     return weights.recipe, store.tokenizer_near(weights.source)
@@ -73,9 +77,13 @@ def _own_weights(name: str, config: Config) -> Weights:
     if not os.path.exists(path):
         raise UsageError(f"there are no weights at {path}: no such file or folder")
     weights = read_weights(path)
-    if (recipe := weights.recipe) and "llama" in (recipe.model, config.model) and recipe.model != config.model:
+    if (recipe := weights.recipe) and recipe.model != absolute_name(config.model):
         way_out = ", or start from what `swarm export` makes of it" if recipe.hf else ""
         raise UsageError(f"{name} was trained with --model {recipe.model}: give that{way_out}")
+    if recipe and recipe.hf:
+        shaping.check_lora_agrees(config, recipe.hf.lora, name)
+        if config.tokenizer is None and recipe.tokenizer != recipe.model:
+            raise UsageError(f"{name} was trained with --tokenizer {recipe.tokenizer}: give that")
     return weights
 
 

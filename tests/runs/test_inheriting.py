@@ -6,12 +6,16 @@ import json
 import shutil
 
 import pytest
+import torch
 
 import swarm
+from swarm import trained
 from swarm.checkpoint.inheriting import inherit
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import named
-from tests import tasks
+from swarm.tasks.job import Job
+from tests import hf, tasks
+from tests.harness import PATIENCE_S
 
 GPT = {"layers": 1, "heads": 3, "width": 24, "context": 8, "tokenizer": "byte"}
 
@@ -85,6 +89,63 @@ def test_a_gpts_weights_bring_their_shape(fleet, tmp_path, caplog):
     with pytest.raises(swarm.UsageError, match="it trains --model gpt, not a Task"):
         fleet.start(tasks.regression(), steps=99)
     assert "from here on" not in caplog.text
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2, "lora_alpha": 16, "lora_targets": ["v_proj,q_proj"]}])
+def test_a_hugging_face_models_weights_bring_the_model_its_adapters_and_its_tokenizer(fleet, tmp_path, lora):
+    data = {"data": hf.write_rows(tmp_path / "chats.jsonl", [hf.chat(f"{n}?", "yes") for n in range(20)])}
+    hf.tokenizer(tmp_path / "other", "pieces")
+    name, tokens = hf.model(tmp_path / "base"), torch.arange(12)[None]
+    fleet.train(None, workers=1, steps=4, model=name, tokenizer=f"hf:{tmp_path / 'other'}", **lora, **data)
+    shutil.rmtree(tmp_path / "base")
+    parent = trained.text_model(RunDir(fleet.run_dir), None)
+    starts = [("", {}), ("checkpoints/step_4", {}), ("final", {"model": name}), ("final/model.safetensors", {})]
+    for number, (weights, given) in enumerate([*starts, ("", {"model": name} | lora)]):
+        config = swarm.Config(run_dir=tmp_path / f"{number}", init_from=fleet.run_dir / weights, **given, **data)
+        swarm.Coordinator(None, config).stop()
+        child = trained.text_model(RunDir(config.run_dir), None)
+        assert child.recipe == parent.recipe
+        assert child.module(tokens).logits.equal(parent.module(tokens).logits)
+
+
+def test_a_run_that_inherited_its_adapters_resumes_with_the_same_settings(fleet, tmp_path):
+    lora = {"model": hf.model(tmp_path / "base"), "lora_rank": 2}
+    fleet.start(None, lora_alpha=16, **lora).stop()
+    for steps in (1, 2):
+        config = swarm.Config(run_dir=tmp_path / "new", init_from=fleet.run_dir, steps=steps, batch_size=2, **lora)
+        with swarm.Coordinator(None, config) as coordinator:
+            assert coordinator.status().step == steps - 1
+            fleet.add(None, join=coordinator.join_string).result(PATIENCE_S)
+        assert RunDir(tmp_path / "new").record().recipe.hf.lora.alpha == 16
+
+
+def test_settings_that_contradict_the_first_weights_are_refused_even_in_a_dry_run(fleet, tmp_path):
+    name, other = hf.model(tmp_path / "base"), hf.model(tmp_path / "other")
+    fleet.start(None, run_dir=tmp_path / "lora", model=name, lora_rank=2, lora_alpha=16).stop()
+    fleet.start(None, run_dir=tmp_path / "whole", model=name, tokenizer="byte").stop()
+    for parent, given, message in [
+        ("lora", {"lora_alpha": 4}, "--lora-alpha is 4 here and 16 for .*lora: give that, or leave it out"),
+        ("lora", {"lora_alpha": None}, "--lora-alpha is 4 here and 16 for"),
+        ("lora", {"lora_rank": 4}, "--lora-rank is 4 here and 2 for"),
+        ("lora", {"lora_targets": ["q_proj"]}, "--lora-targets is q_proj here and all-linear for"),
+        ("lora", {"lora_rank": None}, "trained with --lora-rank 2.*swarm export --merge"),
+        ("lora", {"model": other, "lora_rank": 2}, "trained with --model hf:.*base: give that"),
+        ("whole", {"model": "gpt"}, "trained with --model hf:.*base: give that"),
+        ("whole", {"lora_rank": 2}, "trained without LoRA.*swarm export"),
+        ("whole", {"tokenizer": None}, "trained with --tokenizer byte: give that"),
+        ("whole", {"layers": 2}, "has its own shape. That is with the model that .*whole was trained with"),
+    ]:
+        settings = {"run_dir": tmp_path / "new", "init_from": tmp_path / parent} | given
+        for start in (swarm.Coordinator, Job.build):
+            with pytest.raises(swarm.UsageError, match=message):
+                start(None, inherit(settings))
+
+
+def test_a_llamas_weights_bring_their_model_but_not_to_a_task(fleet, tmp_path):
+    fleet.start(None, model="llama", **GPT).stop()
+    new = {"run_dir": tmp_path / "new", "init_from": fleet.run_dir}
+    assert Job.build(None, inherit(new)).recipe == RunDir(fleet.run_dir).record().recipe
+    assert inherit(new, {"task": "tests.tasks:regression"}).model == swarm.Config.model
 
 
 def test_a_run_whose_data_has_moved_is_evaluated_with_its_new_path(fleet, shell):
