@@ -207,7 +207,10 @@ def _check_targets(module: nn.Module, targets: Sequence[str], linear: tuple[type
 def _sees_ahead(module: Any) -> bool:
     """Whether the last token changes earlier logits. Each family configures that in its own way, so this tries it."""
     rows = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]]) % module.config.get_text_config().vocab_size
-    one, other = (forward(module, row[None], None)[0][0, :-1] for row in rows)
+    try:
+        one, other = (module(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows)
+    except (RuntimeError, ValueError):  # its kernels need a GPU, which only the workers use
+        return False
     return bool((one - other).abs().max() > 1e-3 * one.abs().max())
 
 
