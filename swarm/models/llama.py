@@ -28,7 +28,8 @@ class RMSNorm(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         """Computed in fp32, and rounded once for all the matrix products that follow."""
         kind = values.device.type
-        is_cast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+        # The meta device has no autocast. Asking is_autocast_available would break the compiled graph on torch 2.10.
+        is_cast = kind != "meta" and torch.is_autocast_enabled(kind)
         normed = functional.rms_norm(values.float(), self.weight.shape, self.weight.float(), self.eps)
         return normed.to(torch.get_autocast_dtype(kind) if is_cast else values.dtype)
 

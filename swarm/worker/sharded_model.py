@@ -65,14 +65,13 @@ class ShardedModel(FlatModel):
             members = set(unit.modules())
             own = {place: places.pop(place) for place in list(places) if place[0] in members}
             unit.register_forward_hook(_without_views)  # first, so that it runs before FSDP's
-            sharded = fully_shard(unit, mesh=mesh)
-            sharded.set_force_sum_reduction_for_comms(True)  # asked for a mean, torch 2.8's gloo returns the sum
+            fully_shard(unit, mesh=mesh)
             gathered: list[nn.Parameter] = []
             unit.register_forward_pre_hook(partial(self._watch, own, gathered))
             # Ranks may use different parameters, as in a mixture of experts, yet all must reduce the same gradients.
             if setter := getattr(unit, "set_reduce_scatter_unused_params", None):
                 setter(True, recurse=False)
-            else:  # older torch
+            else:  # torch 2.10 has no such setting
                 unit.register_forward_hook(partial(_zero_gradients_before_backward, gathered))
 
     def _watch(self, places: dict[tuple[nn.Module, str], int], gathered: list[nn.Parameter], *call: object) -> None:
