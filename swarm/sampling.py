@@ -1,7 +1,6 @@
 """`swarm sample`: text from a run's language model."""
 
 import itertools
-from typing import Any
 
 import torch
 
@@ -50,6 +49,4 @@ def _generate(model: TextModel, prompt: list[int], length: int, temperature: flo
     if most and len(prompt) >= most:
         raise UsageError(f"the prompt has {len(prompt)} tokens, and the model only {most} positions")
     count = min(length, most - len(prompt)) if most else length
-    generation: Any = model.module.generation_config
-    generation.eos_token_id = [*hf.end_tokens(generation, None), *ends]
-    return hf.generate(model.module, prompt, count, temperature, None, model.tokenizer.size) if count else []
+    return hf.generate(model.module, prompt, count, temperature, ends, model.tokenizer.size) if count else []

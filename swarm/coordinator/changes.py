@@ -14,7 +14,7 @@ from swarm.coordinator.state import GlobalState
 from swarm.errors import UsageError
 from swarm.fields import flag
 from swarm.tasks import fingerprint, shaping
-from swarm.tasks.preparing import default_context, lora_of
+from swarm.tasks.preparing import default_context
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _fixed(settings: dict[str, Any], recipe: TextRecipe | None) -> dict[str, Any
         "context": config.context or default_context(recipe.hf),
         "tokenizer": tokenizer_name(config),
     }
-    if lora := lora_of(config):
+    if lora := shaping.lora_of(config):
         derived |= {"lora_alpha": lora.alpha, "lora_targets": list(lora.targets)}
     return {name: settings[name] for name in _FIXED} | derived
 

@@ -8,22 +8,20 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from swarm import extras
+from swarm import extras, hub
 from swarm.data.chat_template import ChatTemplate
 from swarm.data.loss_mask import RenderedConversation
 from swarm.data.messages import Message
 from swarm.data.tokenizers import Piece, Tokens, token_dtype
-from swarm.errors import UsageError, first_line
+from swarm.errors import UsageError
 
 
 class HfTokenizer:
     def __init__(self, source: str | Path) -> None:
         transformers = extras.need("transformers", f"the tokenizer of {source}")
-        try:
+        with hub.loading(source, f"cannot load a fast tokenizer from {source}"):
             self._own = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
             self._fast = type(self._own.backend_tokenizer).from_str(self._own.backend_tokenizer.to_str())
-        except Exception as error:  # the loaders raise nearly every kind
-            raise UsageError(f"cannot load a fast tokenizer from {source}: {first_line(error)}") from None
         self._fast.no_truncation()
         self._fast.no_padding()
         self.size: int = max(self._fast.get_vocab().values(), default=-1) + 1

@@ -58,7 +58,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
     if isinstance(module, GPT):
         module = as_gpt2(module, next(iter(model.end_tokens()), None))
     generation, is_hf = module.generation_config, isinstance(model.tokenizer, HfTokenizer)
-    own = hf.end_tokens(generation, None)
+    own = hf.end_tokens(generation)
     if added := [token for token in model.end_tokens() if is_hf and token not in own]:
         generation.eos_token_id = own + added
         generation._from_model_config = False  # or transformers may prefer the config's ids

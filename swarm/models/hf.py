@@ -122,14 +122,14 @@ def merged(module: Any) -> Any:
         return module.merge_and_unload()
 
 
-def end_tokens(generation: Any, tokenizers_end: int | None) -> list[int]:
-    own = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-    return [token for token in dict.fromkeys([*own, tokenizers_end]) if token is not None]
+def end_tokens(generation: Any) -> list[int]:
+    own = generation.eos_token_id
+    return list(own) if isinstance(own, list) else [] if own is None else [own]
 
 
-def generate(module: Any, prompt: list[int], count: int, temperature: float, end: int | None, known: int) -> list[int]:
-    """Up to any of the model's end tokens, from the first `known` ones: a model may have more than its tokenizer."""
-    ends = end_tokens(module.generation_config, end)
+def generate(module: Any, prompt: list[int], count: int, temperature: float, ends: list[int], known: int) -> list[int]:
+    """Up to one of `ends` or of the model's own end tokens. A model may have more tokens than the `known` ones."""
+    ends = [*end_tokens(module.generation_config), *ends]
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
     unknown = list(range(known, module.config.get_text_config().vocab_size)) or None
     config = _transformers().GenerationConfig(

@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
-from swarm.bus.recipe import HfModel, LlamaShape, Lora, TextRecipe
+from swarm.bus.recipe import HfModel, LlamaShape, TextRecipe
 from swarm.config import Config, absolute_name, hf_source, tokenizer_name
 from swarm.data.hf_tokenizer import HfTokenizer
 from swarm.data.mixture import Mixture
@@ -44,13 +44,6 @@ def load_tokenizer(name: str, alphabet: str, kept: Path | None) -> AnyTokenizer:
 
 def default_context(model: HfModel | None) -> int:
     return min(PRETRAINED_CONTEXT, hf.positions(model) or PRETRAINED_CONTEXT) if model else _BUILT_IN_CONTEXT
-
-
-def lora_of(config: Config) -> Lora | None:
-    if config.lora_rank is None:
-        return None
-    targets = {name for names in config.lora_targets for name in names.split(",")} - {"", "all-linear"}
-    return Lora(config.lora_rank, config.lora_alpha or 2.0 * config.lora_rank, tuple(sorted(targets)))
 
 
 def prepare(config: Config, inherited: TextRecipe | None, kept: Path | None, is_resume: bool = False) -> Prepared:
@@ -103,7 +96,7 @@ def _hf_model(config: Config, inherited: TextRecipe | None) -> tuple[HfModel | N
     source = hf_source(config.model)
     if source is None:
         return None, ""
-    lora = lora_of(config)
+    lora = shaping.lora_of(config)
     if lora and lora.targets and any("all-linear" in names for names in config.lora_targets):
         log.warning("all-linear counts only alone, so just %s get adapters: name each layer", " ".join(lora.targets))
     if inherited and inherited.hf and inherited.model == absolute_name(config.model):

@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from swarm.errors import first_line
-from swarm.models.recomputing import recomputed
+from swarm.models.recomputing import recomputed, trial_run
 from swarm.options import Options
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ def _can_run_twice(block: nn.Module, forward: Forward, arguments: tuple[Any, ...
         for name, buffer in owner.named_buffers(recurse=False)
     ]
     copies = tree_map_only(Tensor, Tensor.clone, (arguments, keywords))
-    forward(*copies[0], **copies[1])
+    trial_run(forward, *copies[0], **copies[1])
     is_pure = not any(each._version for each in tree_leaves(copies) if isinstance(each, Tensor))
     for owner, name, buffer, before in buffers:
         if not getattr(owner, name).equal(before):

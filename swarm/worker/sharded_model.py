@@ -75,11 +75,11 @@ class ShardedModel(FlatModel):
                 unit.register_forward_hook(partial(_zero_gradients_before_backward, gathered))
 
     def _watch(self, places: dict[tuple[nn.Module, str], int], gathered: list[nn.Parameter], *call: object) -> None:
-        """The gathered parameters exist from a unit's first forward on."""
-        for (owner, name), index in places.items():
-            gathered.append(owner.get_parameter(name))
-            gathered[-1].register_hook(partial(self._note, index))  # type: ignore[no-untyped-call]
-        places.clear()
+        """The gathered parameters exist from a unit's first forward on. One that the Task has frozen for now waits."""
+        for owner, name in list(places):
+            if (parameter := owner.get_parameter(name)).requires_grad:
+                gathered.append(parameter)
+                parameter.register_hook(partial(self._note, places.pop((owner, name))))  # type: ignore[no-untyped-call]
 
     def _note(self, index: int, gradient: Tensor) -> Tensor:
         self.touched[index] |= not self.is_muted

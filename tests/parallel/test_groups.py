@@ -293,7 +293,7 @@ def test_a_change_to_the_frozen_part_stops_every_rank_and_the_run(fleet, pair, p
         fleet.finish()
 
 
-@pytest.mark.parametrize(("parallel", "leases"), [("ddp", (0,)), ("ddp", (1, 2)), ("fsdp", (0,))])
+@pytest.mark.parametrize(("parallel", "leases"), [("ddp", (0,)), ("ddp", (1, 2)), ("fsdp", (0,)), ("fsdp", (1, 2))])
 def test_a_group_follows_a_trainable_block_that_is_frozen_for_a_time(fleet, pair, parallel, leases, tmp_path):
     make_task, settings = functools.partial(groups.freezing, leases), ALONE | {"steps": 12}
     train(fleet, pair, make_task, settings, parallel=parallel)

@@ -68,7 +68,6 @@ def test_padding_is_not_balanced_and_a_prompt_is_even_if_it_has_token_zero(optio
     rows = [[~0, ~7, 8, ~0, ~9, ~4, 5, 6], [~3, ~0, 0], [~5, 6, ~0, 7]]
     ours.samples = theirs.samples = [torch.tensor(row) for row in rows]
     mask = torch.tensor([[1] * (len(row) - 1) + [0] * (8 - len(row)) for row in rows])
-    ours.gradient()
     assert_near(ours.gradient()[1], expected := by_transformers(theirs, mask)[1], 1e-4)
     assert (by_transformers(theirs)[1] - expected).norm() > 0.01 * expected.norm()
 
