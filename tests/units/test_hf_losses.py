@@ -86,7 +86,7 @@ def test_a_model_that_balances_its_experts_can_be_sampled():
     tokens = [5, 6, 7]
     for _ in range(3):
         tokens.append(int(hf.forward(module, torch.tensor([tokens]), None)[0][0, -1].argmax()))
-    assert hf.generate(module, tokens[:3], 3, 0.0, None, VOCABULARY) == tokens[3:]
+    assert hf.generate(module, tokens[:3], 3, 0.0, [], VOCABULARY) == tokens[3:]
 
 
 @torch.no_grad()
