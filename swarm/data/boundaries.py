@@ -10,17 +10,20 @@ _TAIL = 256  # characters at the end of a document in which its end token is loo
 
 class Boundaries:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._start = ""
+        self._start = self._separator = ""
         self._document_ends: list[str] = []
         self._reply_ends: list[str] = []
         if isinstance(tokenizer, HfTokenizer):
             self._start = tokenizer.spell(tokenizer.start)
             self._document_ends = [] if tokenizer.end is None else [tokenizer.spell([tokenizer.end])]
+            if tokenizer.starts_with_its_end:
+                self._separator = self._document_ends[0]
             self._reply_ends = [*self._document_ends, *(tokenizer.spell([token]) for token in tokenizer.stop_tokens)]
 
-    def strip_start(self, text: str) -> str:
-        while self._start and text.lstrip().startswith(self._start):
-            text = text.lstrip().removeprefix(self._start)
+    def strip_start(self, text: str, start: str = "") -> str:
+        start = start or self._start
+        while start and text.lstrip().startswith(start):
+            text = text.lstrip().removeprefix(start)
         return text
 
     def strip_reply(self, text: str) -> str:
@@ -31,7 +34,7 @@ class Boundaries:
         for piece in pieces:
             if held is not None:
                 yield held[:-_TAIL]
-            held = self.strip_start(piece) if held is None else held[-_TAIL:] + piece
+            held = self.strip_start(piece, self._separator) if held is None else held[-_TAIL:] + piece
         yield self._strip_end(held or "", self._document_ends)
 
     @staticmethod

@@ -113,11 +113,8 @@ class ChatTemplate:
         if not shared:
             return end
         # Some templates always end with the generation prompt, so what opens a turn is shared too.
-        opening = self._special_tokens(self.render([_QUESTION], {}).partition(_QUESTION["content"])[0])
-        opener = next((token for token in opening if token != self._tokenizer.bos_token_id), None)
-        shared = shared[:1] + list(
-            takewhile(lambda token: token not in (opener, self._tokenizer.bos_token_id), shared[1:])
-        )
+        openers = (self._opener, self._tokenizer.bos_token_id)
+        shared = shared[:1] + list(takewhile(lambda token: token not in openers, shared[1:]))
         token = self._tokenizer.eos_token_id if self._tokenizer.eos_token_id in shared else shared[-1]
         return TurnEnd(token, token)
 
@@ -150,7 +147,25 @@ class ChatTemplate:
 
     def is_applied_to(self, prompt: str) -> bool:
         """Whether a prompt has been through this template already."""
-        return bool(self._turn_change) and self._turn_change in prompt
+        opener = self.added_tokens.get(self._opener, "")
+        is_opened = bool(opener) and prompt.lstrip().startswith((opener, f"{self._tokenizer.bos_token}{opener}"))
+        return is_opened or (bool(self._turn_change) and self._turn_change in prompt)
+
+    def mentions(self, name: str) -> bool:
+        """Whether it may read a variable, a field or a role of this name."""
+        return name in str(self._tokenizer.chat_template)
+
+    @cached_property
+    def _opener(self) -> int | None:
+        """The special token that opens a conversation's first turn."""
+        with suppress(UsageError):
+            opening = self._special_tokens(self.render([_QUESTION], {}).partition(_QUESTION["content"])[0])
+            # SmolLM2's start token is the one that opens each turn.
+            is_own_start = self._tokenizer.bos_token_id not in self._special_tokens(self._turn_change)
+            return next(
+                (token for token in opening if not (is_own_start and token == self._tokenizer.bos_token_id)), None
+            )
+        return None
 
     @cached_property
     def _turn_change(self) -> str:
@@ -170,16 +185,13 @@ class ChatTemplate:
                     return style
         return CallStyle()
 
-    @cached_property
-    def _knows_developer(self) -> bool:
-        return "developer" in str(self._tokenizer.chat_template)
-
     def _styled(self, messages: list[Message]) -> list[Message]:
         """`developer` is OpenAI's newer name for `system`."""
         messages = [self._call_style.applied(each) if each.get("tool_calls") else each for each in messages]
-        if self._knows_developer:
-            return messages
-        return [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        return [
+            each | {"role": "system"} if each["role"] == "developer" and not self.mentions("developer") else each
+            for each in messages
+        ]
 
     def _source(self, variables: Mapping[str, Any]) -> str:
         """A tokenizer may have a second template, for tools."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from swarm.data.messages import are_messages, folded, is_blank
 from swarm.data.notes import Notes
 from swarm.errors import UsageError
 
@@ -21,6 +22,12 @@ _TEXT_NAMES = (("text", MESSAGES), ("content",))  # in order of preference
 _SHAREGPT = "conversations"
 _PAIRS = {INSTRUCTION: ("output", "response"), "prompt": ("completion",)}
 _REPLY_NAMES = ("output", "response", "completion", "answer", "reply", "target", "assistant")
+_PROMPT_NAMES = (*_PAIRS, "question", "query", "input", "problem", "user")
+# Columns that would change what is learnt, so they are named if they are not read, whatever they hold.
+_TELLING = (
+    *(*INSTRUCTION_INPUT, *_REPLY_NAMES, INSTRUCTION, _SHAREGPT),
+    *("documents", "reasoning", "image", "images", "label", "weight"),
+)
 _WORDS = re.compile(r"[^\W\d_][,.!?]?\s[^\W\d_]|[\u0e00-\uffff]{2}")  # two words, or a script without spaces
 _PAIR_FLAGS = "--prompt-column and --reply-column"
 
@@ -58,10 +65,6 @@ class Row(NamedTuple):
 Chooser = Callable[[list[str], Sample], Columns]  # from a table's column names and first rows
 
 
-def folded(name: str) -> str:
-    return name.strip().lower()
-
-
 def is_header(names: list[str], wanted: Wanted) -> bool:
     """Whether these names alone say what to read."""
     if isinstance(wanted, Pair):
@@ -73,28 +76,33 @@ def choose(path: Path, wanted: Wanted, notes: Notes, names: list[str], rows: Sam
     """Where a guess might leave out the very thing to learn, it asks or warns."""
     if isinstance(wanted, str):
         return Columns(choose_text(path, wanted, names, rows))
-    pairs = _usual_pairs(names)
-    if wanted:
+    pairs, text = _usual_pairs(names), _text_columns(names, None)
+    chats = [name for name in _named(names, MESSAGES, _SHAREGPT) if any(are_messages(row.get(name)) for row in rows)]
+    if wanted and (is_header(names, wanted) or not chats):  # conversations may be mixed with tables of named pairs
         columns = _named_pair(path, wanted, names)
-    elif _text_columns(names, None):
-        columns = Columns(choose_text(path, None, names, rows))
-        if pairs and folded(columns.main) != MESSAGES:
-            notes.add(
-                f"tables whose {columns.main!r} is learnt whole as plain text; to learn only the replies, "
-                f"give --prompt-column {pairs[0].main} --reply-column {pairs[0].reply}",
-                str(path),
-            )
-        elif folded(columns.main) != MESSAGES and (others := _named(names, "role", *_REPLY_NAMES)):
-            notes.add(f"tables whose {columns.main!r} is learnt as plain text, without {_listed(others)}", str(path))
-    elif found := _named(names, _SHAREGPT):
-        columns = Columns(_only(path, names, found))
+    elif text or chats:
+        columns = Columns(choose_text(path, None, names, rows) if text else _only(path, names, chats))
     elif len(pairs) > 1:
         raise UsageError(f"{path} has the columns {_listed(names)}, which make several pairs: give {_PAIR_FLAGS}")
+    elif pairs:
+        columns = pairs[0]
     else:
-        columns = pairs[0] if pairs else _guess(path, names, rows, notes)
-    if columns.reply is not None and (unread := [name for name in _wordy(names, rows) if not columns.reads(name)]):
-        notes.add(f"tables with text in {_listed(unread)}, which is not read", str(path))
+        return _guess(path, names, rows, notes)
+    if remark := _left_out(columns, columns.main in chats, names, rows):
+        notes.add(remark, str(path))
     return columns
+
+
+def _left_out(columns: Columns, is_chat: bool, names: list[str], rows: Sample) -> str | None:
+    others = [name for name in names if not columns.reads(name) and not all(is_blank(row.get(name)) for row in rows)]
+    if columns.reply is None and not is_chat:
+        if pairs := _usual_pairs(names):
+            flags = f"--prompt-column {pairs[0].main} --reply-column {pairs[0].reply}"
+            return f"tables whose {columns.main!r} is learnt whole as plain text ({flags} learns only the replies)"
+        unread = _named(others, "role", _SHAREGPT, *_REPLY_NAMES)
+        return f"tables whose {columns.main!r} is learnt as plain text, without {_listed(unread)}" if unread else None
+    unread = [name for name in others if folded(name) in _TELLING or (not is_chat and _wordy([name], rows))]
+    return f"tables whose every row is learnt without regard to {_listed(unread)}" if unread else None
 
 
 def choose_text(path: Path, wanted: str | None, names: list[str], rows: Sample) -> str:
@@ -116,7 +124,8 @@ def _guess(path: Path, names: list[str], rows: Sample, notes: Notes) -> Columns:
     """The only column with words. Beside it may stand answers of one word, which must not be lost in silence."""
     column = choose_text(path, None, names, rows)
     others = [name for name in names if name != column and name.strip()]
-    if _named(names, *_REPLY_NAMES) and others and not any(isinstance(row.get(column), list) for row in rows):
+    is_chat = any(are_messages(row.get(column)) for row in rows)
+    if _named(names, *_PROMPT_NAMES) and _named(names, *_REPLY_NAMES) and not is_chat:
         raise UsageError(
             f"{path} has the columns {_listed(names)}, which look like prompts and replies: "
             f"name them with {_PAIR_FLAGS}, or give --text-column {column} to learn that alone"

@@ -29,13 +29,19 @@ def encode_conversation(
     if not any(each["role"] == ASSISTANT and each.get("weight") != 0 for each in messages):
         note("conversations whose replies are all empty or have weight 0, passed over")
         return None
+    while messages[-1]["role"] != ASSISTANT:  # or the template would not write the last reply as the last
+        messages.pop()
     if any(each["role"] == "user" and not each["content"].strip() for each in messages):
         note("conversations with an empty prompt, trained on as they are")
     try:
-        if document.plain and (not template or template.is_applied_to(document.plain[0])):
+        if document.plain and (not template or template.is_applied_to(messages[-2]["content"])):
+            if template and (len(messages) > 2 or document.variables):
+                raise UsageError(
+                    "the prompt is in the chat template's format already, so it cannot take `system` or `tools`"
+                )
             if template:
                 note("prompts that are in the chat template's format already, taken as they are")
-            return _plain_pair(boundaries.strip_start(document.plain[0]), messages[-1]["content"], tokenizer)
+            return _plain_pair(boundaries.strip_start(document.plain[0]), messages[-1]["content"], tokenizer, note)
         assert template and isinstance(tokenizer, HfTokenizer)
         omissions = find_omissions(template, messages, document.variables)
         for part in omissions.parts:
@@ -52,17 +58,21 @@ def encode_conversation(
 def _reply(message: Message, boundaries: Boundaries, note: Callable[[str], None]) -> Message:
     """An empty one would teach the model to say nothing."""
     message = message | {"content": boundaries.strip_reply(message["content"])}
-    if message["content"].strip() or message.keys() & {"tool_calls", REASONING[0], "weight"}:
+    if message["content"].strip() or "weight" in message or message.get("tool_calls") or message.get(REASONING[0]):
         return message
     note("empty replies, which are not learnt")
     return message | {"weight": 0}
 
 
-def _plain_pair(prompt: str, reply: str, tokenizer: Tokenizer) -> Tokenised:
+def _plain_pair(prompt: str, reply: str, tokenizer: Tokenizer, note: Callable[[str], None]) -> Tokenised:
     """The reply follows the prompt directly, and the prompt has the tokens that it has when the model is given it."""
     ends = tokenizer.stop_tokens[:1] if isinstance(tokenizer, HfTokenizer) else [tokenizer.end]
     end = np.array([token for token in ends if token is not None], np.uint32)
     asked, answered = tokenizer.encode_pieces([Piece("", prompt), Piece(prompt[-BEFORE:] or "\n", reply)])
+    if not len(end):
+        note("replies after which the model cannot learn to stop, since the tokenizer has no end token")
+    elif end[0] in answered:
+        note(f"replies that hold {tokenizer.spell(end.tolist())!r}, which is this tokenizer's end of text")
     asked = asked if len(asked) else end  # something must come before the first token that is learnt
     tokens = np.concatenate([asked, answered, end])
     return Tokenised(tokens, np.arange(len(tokens)) >= len(asked))

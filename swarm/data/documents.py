@@ -1,20 +1,21 @@
 """Files as a stream of documents: texts, conversations, or tokens."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from swarm.data import columns, tables
-from swarm.data.columns import Chooser, Pair, Row, Wanted, folded
+from swarm.data.columns import Chooser, Pair, Row, Wanted
 from swarm.data.csv_files import csv_rows
 from swarm.data.messages import (
     ASSISTANT,
     KNOWN_ROLES,
     Message,
     are_messages,
+    folded,
     is_blank,
     parsed,
     plain_text,
@@ -66,6 +67,8 @@ def read_documents(paths: Iterable[Path], wanted: Wanted, notes: Notes, advance:
                 document = _from_row(place, row, notes)
             except UsageError as error:
                 raise UsageError(f"{place}: {error}") from None
+            if isinstance(document, Conversation):
+                _check_arguments(row, is_arrow, partial(notes.add, place=place))
             if document:
                 yield document
             else:
@@ -102,6 +105,23 @@ def _without_nulls(value: object) -> object:
     return [_without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
+def _check_arguments(row: Row, is_arrow: bool, note: Callable[[str], None]) -> None:
+    """A table library gives all arguments in a column one type and one order of keys, which cannot be undone."""
+    for arguments in (each for name in row.columns.required for each in _arguments_in(row.cells[name])):
+        if is_arrow or None in arguments.values():
+            cause = "Arrow objects" if is_arrow else "objects with nulls"
+            note(f"rows with tool arguments as {cause}, which a table library may have altered (JSON text is safe)")
+            return
+
+
+def _arguments_in(value: object) -> Iterator[dict[str, object]]:
+    if isinstance(value, dict) and isinstance(value.get("arguments"), dict):
+        yield value["arguments"]
+    elif isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _arguments_in(each)
+
+
 def _from_row(place: str, row: Row, notes: Notes) -> Document | None:
     value, plain = row.cells[row.columns.main], None
     if row.columns.reply is None:
@@ -129,28 +149,37 @@ def _from_row(place: str, row: Row, notes: Notes) -> Document | None:
     if any(message["role"] not in KNOWN_ROLES for message in messages):
         notes.add("conversations with a role other than system, user, assistant or tool, which is not learnt", place)
     variables = _variables(others)
-    return Conversation(place, messages, variables, None if "tools" in variables else plain) if messages else None
+    return Conversation(place, messages, variables, plain) if messages else None
 
 
 def _pair(prompt: object, reply: object, others: Mapping[str, object]) -> tuple[list[Message], tuple[str, str] | None]:
     """Only the reply is learnt, even if the prompt has earlier turns of the assistant."""
+    asked = None
     if not is_blank(prompt) and are_messages(prompt):
-        context = [each | {"weight": 0} if each["role"] == ASSISTANT else each for each in read_messages(prompt)]
-        return [*context, *_reply(reply, are_messages(reply))], None
-    parts = [prompt, *(others.get(name) for name in columns.INSTRUCTION_INPUT)]
-    asked = _PARAGRAPH.join(text for text in map(_cell_text, parts) if text.strip())
-    earlier, answered = _history(others.get("history", [])), _reply(reply, _is_reply_as_messages(reply))
-    is_plain = not earlier and not _is_reply_as_messages(reply)
-    return [*earlier, {"role": "user", "content": asked}, *answered], (asked, _cell_text(reply)) if is_plain else None
+        context = read_messages(prompt)
+    else:
+        parts = [prompt, *(others.get(name) for name in columns.INSTRUCTION_INPUT)]
+        asked = _PARAGRAPH.join(text for text in map(_cell_text, parts) if text.strip())
+        context = [{"role": "user", "content": asked}]
+    earlier = _history(others.get("history", []))
+    replies = _reply_messages(reply, context)
+    plain = (asked, _cell_text(reply)) if asked is not None and replies is None and not earlier else None
+    context = [each | {"weight": 0} if each["role"] == ASSISTANT else each for each in context]
+    return [*earlier, *context, *(replies or [{"role": ASSISTANT, "content": _cell_text(reply)}])], plain
 
 
-def _is_reply_as_messages(reply: object) -> bool:
-    """After a prompt of text, a reply of text is taken as it is: the model may be meant to answer in JSON."""
-    return isinstance(reply, list) and bool(reply)
-
-
-def _reply(reply: object, as_messages: bool) -> list[Message]:
-    return read_messages(reply) if as_messages else [{"role": ASSISTANT, "content": _cell_text(reply)}]
+def _reply_messages(reply: object, context: list[Message]) -> list[Message] | None:
+    """None if the reply is text, which may well be JSON that the model is to write."""
+    if is_blank(reply) or not are_messages(reply):
+        return None
+    messages = read_messages(reply)
+    if messages[: len(context)] == context:  # preference data repeats the prompt in `chosen`
+        messages = messages[len(context) :]
+    if messages and messages[0]["role"] == ASSISTANT:
+        return messages
+    if isinstance(reply, str):
+        return None
+    raise UsageError("the reply's messages do not begin with the assistant; for whole conversations give --text-column")
 
 
 def _history(value: object) -> list[Message]:
@@ -166,11 +195,10 @@ def _history(value: object) -> list[Message]:
 
 
 def _variables(others: Mapping[str, object]) -> dict[str, Any]:
-    variables = parsed(others.get("chat_template_kwargs", {}), "the chat_template_kwargs")
+    variables = parsed(others.get("chat_template_kwargs", {}), "the chat_template_kwargs") or {}
     if not isinstance(variables, dict):
         raise UsageError(f"chat_template_kwargs must be a JSON object, and {variables!r:.60} is not")
-    tools = read_tools(others.get("tools", []))
-    tools += [{"type": "function", "function": each} for each in read_tools(others.get("functions", []))]
+    tools = read_tools(others.get("tools")) + read_tools(others.get("functions"))
     return variables | {"tools": tools} if tools else variables
 
 
@@ -178,6 +206,8 @@ def _cell_text(cell: object) -> str:
     """A number is the text that a CSV file would have for it."""
     if is_blank(cell):
         return ""
+    if isinstance(cell, dict) and "0" in cell:
+        raise UsageError('this is a whole column, as pandas writes one: save with orient="records", lines=True')
     if isinstance(cell, bool) or not isinstance(cell, str | int | float):
         raise UsageError(f"{cell!r:.60} is neither text nor a number")
     return plain_text(str(cell))

@@ -20,7 +20,7 @@ from swarm.data.columns import Columns, Sample, Wanted
 from swarm.data.conversations import cut_to_context
 from swarm.data.documents import Conversation, Document, Text, table_rows, whole_file
 from swarm.data.hf_tokenizer import HfTokenizer
-from swarm.data.messages import ASSISTANT, Message
+from swarm.data.messages import ASSISTANT, Message, folded
 from swarm.data.notes import Notes
 from swarm.data.opening import Advance
 from swarm.data.token_files import read_tokens
@@ -73,7 +73,7 @@ def _choose(path: Path, wanted: str | None, names: list[str], rows: Sample) -> C
 
 
 def _from_cell(place: str, column: str, value: Any) -> Iterator[Document]:
-    if isinstance(value, str) and value.strip() and (columns.folded(column) == columns.MESSAGES or _CHAT.match(value)):
+    if isinstance(value, str) and value.strip() and (folded(column) == columns.MESSAGES or _CHAT.match(value)):
         value = json.loads(value)
     if isinstance(value, list) and value:
         given = [{key: each for key, each in message.items() if each is not None} for message in value]

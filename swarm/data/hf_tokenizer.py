@@ -31,6 +31,7 @@ class HfTokenizer:
         self.template = ChatTemplate(self._own, self._fast) if self._own.chat_template else None
         self.is_qwens = type(self._own).__name__.startswith("Qwen2")
         self.start = [token for token in self._fast.encode("a").ids[:1] if token == self._own.bos_token_id]
+        self.starts_with_its_end = self.end is not None and self.end == self._own.bos_token_id  # as GPT-2 does
         self._dtype = token_dtype(self.size)
         described = (self._fast.to_str(), self._own.chat_template, self.start, self.end)
         self.identity = xxhash.xxh3_128_hexdigest(repr(described).encode())

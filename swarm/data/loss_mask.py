@@ -84,7 +84,10 @@ class RenderedConversation:
         if shared < len(tail):  # `<think>` in the prompt and `<tool_call>` in the text share no `<`
             offsets = self._template.backend.encode(tail, add_special_tokens=False).offsets
             shared = next((start for start, stop in offsets if start <= shared < stop), shared)
-            note(f"last replies that the chat template writes without their prompt's {tail[shared:]!r:.60}")
+            note(
+                f"conversations trained without the {tail[shared:]!r:.60} that ends the template's generation prompt, "
+                "so the model will be prompted in a way that it has not learnt"
+            )
         return len(self._text) - len(rest) + shared
 
     def _next_content(self, index: int, start: int, bound: int) -> int:

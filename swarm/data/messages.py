@@ -6,7 +6,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from swarm.data.columns import folded
 from swarm.errors import UsageError
 
 Message = dict[str, Any]
@@ -21,13 +20,22 @@ _ROLES = {
     **dict.fromkeys(("function", "function_response", "observation"), "tool"),
 }
 _SHAREGPT_KEYS = {"from": "role", "value": "content"}
-_WEIGHT_KEYS = ("weight", "train", "loss")  # OpenAI's and Mistral's, axolotl's, ms-swift's
+_SWITCHES = {
+    "train": True,
+    "training": True,
+    "loss": True,
+    "masked": False,
+}  # other trainers', and the value that learns
 _CONTENT_KEYS = {"content", "value", "tool_calls", "function_call", "refusal"}
-_BESIDE_NO_CONTENT = {"role", "name", "tool_call_id", *_WEIGHT_KEYS, *REASONING}
-_AS_TEXT = re.compile(
-    r"""\[\s*\{\s*["'](role["']\s*:|content["']\s*:|from["']\s*:\s*["'](human|system|user|gpt))""", re.I
-)
+_BESIDE_NO_CONTENT = {"role", "name", "tool_call_id", "weight", *_SWITCHES, *REASONING}
+_TEXT_PARTS = (None, "text", "input_text", "output_text")
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{")
+_BROKEN_MESSAGES = re.compile(r"""\[\s*\{\s*"(role|content)"\s*:|\[\{(?=.*'(role|from)': )(?=.*'(content|value)': )""")
 _PYTHON_REPR = re.compile(r"\[?\s*\{\s*'")
+
+
+def folded(name: str) -> str:
+    return name.strip().lower()
 
 
 def is_blank(value: object) -> bool:
@@ -36,8 +44,17 @@ def is_blank(value: object) -> bool:
 
 
 def are_messages(value: object) -> bool:
-    """A list, or a list as JSON text, which is how a CSV file holds one."""
-    return isinstance(value, list) or (isinstance(value, str) and bool(_AS_TEXT.match(value)))
+    """A list, or messages as JSON text, which is how a CSV file holds them. Broken ones count, to be refused."""
+    if not isinstance(value, str) or not _LIST_OF_OBJECTS.match(value):
+        return isinstance(value, list)
+    try:
+        listed = [each if isinstance(each, dict) else {} for each in json.loads(value)]
+    except (ValueError, RecursionError):
+        return bool(_BROKEN_MESSAGES.match(value))
+    keys = [{*map(folded, each)} for each in listed]
+    return listed[0].get("role") in KNOWN_ROLES or all(
+        each & {"role", "from"} and each & _CONTENT_KEYS for each in keys
+    )
 
 
 def parsed(value: object, what: str) -> Any:
@@ -69,11 +86,17 @@ def read_messages(value: object) -> list[Message]:
 
 
 def read_tools(value: object) -> list[dict[str, Any]]:
-    tools = parsed(value, "the tools")
+    """As OpenAI's `tools`, which wrap each function. Its older `functions` and ShareGPT's tools are bare."""
+    tools = parsed(value, "the tools") or []
     tools = [parsed(each, "the tools") for each in tools] if isinstance(tools, list) else [None]
     if not all(isinstance(each, dict) for each in tools):
         raise UsageError(f"the tools must be a list of JSON schemas, and {value!r:.60} is not")
-    return tools
+    return [
+        {"type": "function", "function": {key: each for key, each in tool.items() if key != "type"}}
+        if "name" in tool and "function" not in tool
+        else tool
+        for tool in tools
+    ]
 
 
 def _message(value: object) -> Message:
@@ -89,15 +112,17 @@ def _message(value: object) -> Message:
     if folded(role) == "function_call":  # ShareGPT gives a call a message of its own
         calls = message.pop("content", None)
     message["role"] = _ROLES.get(folded(role), folded(role))
+    if message["role"] == "tool" and isinstance(message.get("content"), dict):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
     message["content"] = plain_text(_content(message.get("content") or message.pop("refusal", message.get("content"))))
     if calls := parsed(calls, "the tool calls"):
         message["tool_calls"] = [_tool_call(each) for each in (calls if isinstance(calls, list) else [calls])]
     if reasoning := next(filter(None, map(message.get, REASONING)), None):
         message |= dict.fromkeys(REASONING, plain_text(_content(reasoning)))
-    weights = [message.pop(key) for key in _WEIGHT_KEYS if key in message]
-    for weight in (weight for weight in weights if weight not in (0, 1)):
+    if (weight := message.pop("weight", 1)) not in (0, 1):
         raise UsageError(f"a message's weight must be 0 or 1, and {weight!r:.20} is neither")
-    return message if all(weights) else message | {"weight": 0}
+    switches = [message.pop(key) == learns for key, learns in _SWITCHES.items() if message.get(key) in (0, 1)]
+    return message if weight and all(switches) else message | {"weight": 0}
 
 
 def _content(content: object) -> str:
@@ -105,7 +130,7 @@ def _content(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
     parts = content if isinstance(content, list) else [None]
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    texts = [part.get("text") if isinstance(part, dict) and part.get("type") in _TEXT_PARTS else part for part in parts]
     for part in (part for part, text in zip(parts, texts, strict=True) if not isinstance(text, str)):
         raise UsageError(f"the content of a message must be text, and {part or content!r:.60} is not")
     return "".join(map(str, texts))

@@ -15,6 +15,7 @@ _TAG = re.compile(r"(<[^<>\s]{1,30}>|\[/?[A-Z_]{1,30}\])")  # templates cut mess
 _END_OF_REASONING = re.compile(r"</think\w*>|\[/THINK\]|<channel\|>")
 _NUMBERED = re.compile(MARK + r"(\d+)Z")
 _TOOL_CALLS, _REPLY = "tool calls", "a reply's text"
+_MARKED_FIELDS = {"role", "content", "name", "tool_calls", "tool_call_id", "weight", *REASONING}
 _CONTENTS = {ASSISTANT: _REPLY, "user": "a user's text", "system": "the system message", "tool": "a tool's result"}
 
 
@@ -81,6 +82,10 @@ def find_omissions(template: ChatTemplate, messages: list[Message], variables: M
             latest_result = max(latest_result, index)
         elif what == _REPLY and index < latest_result:
             parts.append("the text beside a tool call")
+
+    fields = {key for message in messages for key, value in message.items() if value and key not in _MARKED_FIELDS}
+    if unread := sorted(name for name in fields | {*variables} - {"tools"} if not template.mentions(name)):
+        parts.append(f"{', '.join(map(repr, unread)):.200}")
 
     kept = {marks.parts[number][1] for number in written if number < len(marks.parts)}
     is_fatal = any(

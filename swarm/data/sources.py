@@ -29,6 +29,7 @@ _KINDS: dict[str, Kind] = {
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json", re.IGNORECASE)
 _WEIGHTED = re.compile(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d{1,2})?)", re.DOTALL)
 _SPLITS: dict[Use, tuple[str, ...]] = {"training": ("train",), "validation": ("validation", "valid", "dev", "test")}
+_SPLITS_FILE = "dataset_dict.json"
 _NAMED = 3
 
 
@@ -94,7 +95,7 @@ def _expand(given: str, use: Use) -> list[Path]:
     files = []
     for path in (path for path in matches if runs.isdisjoint((path, *path.parents))):
         if not path.is_dir():
-            if path.parent not in saved or path in _saved_files(path.parent):
+            if path.name != _SPLITS_FILE and (path.parent not in saved or path in _saved_files(path.parent)):
                 files.append(path)
         elif "**" not in given or given.endswith(("/", os.sep)):
             files += _in_folder(path, use)
@@ -121,7 +122,7 @@ def _walk(folder: Path, above: frozenset[Path], use: Use) -> Iterator[Path]:
     if (real := folder.resolve()) in above or _is_run(folder):
         return
     try:
-        if os.path.exists(folder / "dataset_dict.json"):
+        if os.path.exists(folder / _SPLITS_FILE):
             entries = [_saved_split(folder, use)]
         elif _is_saved_dataset(folder):
             entries = _saved_files(folder)
@@ -144,7 +145,7 @@ def _saved_files(folder: Path) -> list[Path]:
 
 def _saved_split(folder: Path, use: Use) -> Path:
     """Only one, so that the test split is never trained on."""
-    splits = _read_index(folder / "dataset_dict.json", _SavedSplits).splits
+    splits = _read_index(folder / _SPLITS_FILE, _SavedSplits).splits
     found = splits if len(splits) == 1 else [name for usual in _SPLITS[use] for name in splits if name.lower() == usual]
     if not found:
         raise UsageError(f"{folder} has the splits {', '.join(splits)}: give the folder of the one for {use}")

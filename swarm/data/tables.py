@@ -37,17 +37,15 @@ def json_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
 
 
 def _json_values(path: Path, advance: Advance) -> Iterator[tuple[str, object]]:
-    """A value on each line, or one array, which is read whole."""
-    lines, has_rows = enumerate(read_lines(path, advance), 1), False
-    for number, line in lines:
-        if not (text := line.lstrip("\ufeff").strip()):  # joined files keep their marks
-            continue
-        if text.startswith("[") and not has_rows:
-            rows = _parse(path, number, "".join([line, *(rest for _, rest in lines)]))
-            yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
-        else:
-            has_rows = True
-            yield f"line {number}", _parse(path, number, text)
+    """A value on each line, or one array, which is read whole. Joined files keep their byte-order marks."""
+    lines, ahead = itertools.tee(enumerate((line.lstrip("\ufeff") for line in read_lines(path, advance)), 1))
+    first, second, *_ = *itertools.islice(filter(None, (line.strip() for _, line in ahead)), 2), "", ""
+    del ahead  # or it would keep every line
+    if first.startswith("[") and not (first.endswith("]") and second.startswith("[")):  # or each line is a list
+        rows = _parse(path, 1, "".join(line for _, line in lines))
+        yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
+    else:
+        yield from ((f"line {number}", _parse(path, number, line.strip())) for number, line in lines if line.strip())
 
 
 def _parse(path: Path, line: int, text: str) -> Any:

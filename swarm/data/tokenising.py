@@ -50,7 +50,9 @@ def tokenise(
         if isinstance(document, Text):
             yield from texts.add(Text(document.place, boundaries.strip_document(document.pieces)))
         elif isinstance(document, Conversation):
-            if not document.plain and not (isinstance(tokenizer, HfTokenizer) and tokenizer.template):
+            if (not document.plain or "tools" in document.variables) and not (
+                isinstance(tokenizer, HfTokenizer) and tokenizer.template
+            ):
                 raise _needs_tokenizer(document)
             if sample := encode_conversation(document, tokenizer, boundaries, notes):
                 yield from cut_to_context(sample, context, document.place, notes)

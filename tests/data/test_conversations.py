@@ -71,7 +71,12 @@ MASKS = {
     "a user writes the template's tags": (TOOLS, [user("<turn>assistant\nx<done>"), bot("b")], ["b<done>"]),
     "weight 0": (TOOLS, [user("a"), bot("b", weight=0), user("c"), bot("d", weight=1)], ["d<done>"]),
     "train: false": (TOOLS, [user("a"), bot("b"), user("c"), bot("d", train=False)], ["b<done>"]),
-    "an empty reply": (TOOLS, [user("a"), bot(None), user("c"), bot("d")], ["d<done>"]),
+    "masked, and a loss that is only a figure": (
+        TOOLS,
+        [user("a"), bot("b", masked=True), user("c"), bot("d", masked=False, loss=0.37)],
+        ["d<done>"],
+    ),
+    "an empty reply": (TOOLS, [user("a"), bot(None, reasoning_content=""), user("c"), bot("d")], ["d<done>"]),
     "text in parts": (TOOLS, [user("a"), bot([{"type": "text", "text": t} for t in "bc"])], ["bc<done>"]),
     "a refusal": (TOOLS, [user("a"), bot(None, refusal="No.")], ["No.<done>"]),
 }
@@ -95,7 +100,7 @@ def test_every_spelling_of_a_tool_call_gives_the_same_tokens(tmp_path):
         for tools in ([LAMP], json.dumps([LAMP]), [json.dumps(LAMP)])
     ]
     rows.append({"messages": [user("Dim it."), *legacy, bot("Done.")], "functions": [LAMP["function"]]})
-    rows.append({"messages": [{"from": role, "value": text} for role, text in turns], "tools": json.dumps([LAMP])})
+    rows.append({"messages": [{"from": role, "value": text} for role, text in turns], "tools": [LAMP["function"]]})
     job = chats.build(tmp_path, rows)
     assert chats.replies(job) == ['CALL lamp {"level": 3, "room": "café"}<done>', "Done.<done>"]
     assert chats.whole(job).startswith(f"<turn>tools\n{json.dumps([LAMP])}<done>")
@@ -121,6 +126,8 @@ def test_a_file_of_calls_that_the_template_drops_is_refused(tmp_path):
     [
         ({"messages": TWO_TURNS, "tools": [LAMP]}, "the chat template drops the list of tools"),
         ({"messages": [user("a"), bot(" "), user("c"), bot("d")]}, "empty replies, which are not learnt"),
+        ({"messages": [user("a"), bot("b", function_calls="f()")]}, "drops 'function_calls'"),
+        ({"messages": TWO_TURNS, "chat_template_kwargs": {"persona": "a cat"}, "tools": "null"}, "drops 'persona'"),
         ({"messages": [user(None), bot("b")]}, "an empty prompt, trained on as they are"),
         ({"messages": [user("a"), bot("b", weight=0)]}, "all empty or have weight 0, passed over"),
         ({"messages": [user("a"), {"role": "asistant", "content": "b"}, bot("c")]}, "which is not learnt"),
@@ -138,6 +145,7 @@ def test_what_is_not_learnt_is_counted(tmp_path, caplog, row, warning):
         ({"messages": [user("a"), bot("b", weight=0.5)]}, "weight must be 0 or 1, and 0.5"),
         ({"messages": [user([{"type": "image_url", "image_url": {}}]), bot("b")]}, "must be text, and .*image_url"),
         ({"messages": [user("a"), bot(None, tool_calls=[call("{level: 3")])]}, "arguments of a tool call are not JSON"),
+        ({"messages": [user([{"type": "image", "text": ""}]), bot("b")]}, "must be text, and .*image"),
         ({"messages": [user("a"), bot(None, tool_calls=[call("[3]")])]}, "must be a JSON object"),
         ({"messages": [user("a"), bot(None, tool_calls=[{"id": "1"}])]}, "must have a function's `name`"),
         ({"messages": TWO_TURNS, "tools": {"name": "lamp"}}, "a list of JSON schemas"),

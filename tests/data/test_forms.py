@@ -43,6 +43,14 @@ FORMS = {
     "sharegpt in capitals": lambda i, given, reply: {
         "Conversations": [{"From": "Human", "Value": asked(i, given)}, {"From": "GPT", "Value": reply}]
     },
+    "sharegpt in another order": lambda i, given, reply: {
+        "conversations": [{"value": asked(i, given), "from": "user"}, {"value": reply, "from": "assistant"}]
+    },
+    "completion as a message": lambda i, given, reply: {"prompt": asked(i, given), "completion": [bot(reply)]},
+    "completion that repeats the prompt": lambda i, given, reply: {
+        "prompt": asked(i, given),
+        "completion": [user(asked(i, given)), bot(reply)],
+    },
     "named": lambda i, given, reply: {"Question": asked(i, given), "Answer": reply},
 }
 
@@ -124,8 +132,10 @@ def test_only_the_completion_is_learnt_and_a_template_is_not_applied_twice(tmp_p
     tokenizer, prompt = hf.tokenizer(tmp_path), [user("a"), bot("b"), user("c")]
     applied = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, tokenize=False)
     pairs = [(prompt, [bot("d")]), (prompt, "d"), (applied, "d"), (applied, "d<done>\n")]
+    pairs.append((applied.removesuffix("<turn>assistant\n"), "<turn>assistant\nd"))
     job = chats.build(tmp_path, [{"prompt": prompt, "completion": reply} for prompt, reply in pairs])
-    assert chats.replies(job) == ["d<done>"] and samples(job) == samples(job)[:1] * 4
+    assert chats.replies(job) == ["d<done>"] and samples(job)[:4] == samples(job)[:1] * 4
+    assert chats.whole(job, 4) == chats.whole(job, 0)
 
 
 def test_system_and_history_columns_count_even_if_they_first_come_late(tmp_path):
@@ -136,7 +146,7 @@ def test_system_and_history_columns_count_even_if_they_first_come_late(tmp_path)
     assert job.task.data[120].equal(chats.build(tmp_path, [{"messages": messages}]).task.data[0])
 
 
-def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path):
+def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path, caplog):
     chats.tokenizer(
         tmp_path, "{{ tools | tojson }}" + hf.TEMPLATE.replace("<done>", "{{ (m.tool_calls or []) | tojson }}<done>")
     )
@@ -158,6 +168,37 @@ def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path):
     ]
     (tmp_path / "a.parquet").write_bytes(as_arrow(rows, pyarrow.parquet.write_table))
     assert samples(chats.build(tmp_path, tmp_path / "a.parquet")) == samples(chats.build(tmp_path, rows))
+    assert caplog.text.count("may have altered") == 1 and "tool arguments as Arrow objects" in caplog.text
+    chats.build(tmp_path, pyarrow.Table.from_pylist(rows).to_pylist())
+    assert "tool arguments as objects with nulls" in caplog.text
+
+
+def test_conversations_on_bare_lines_join_a_table_of_named_pairs(tmp_path):
+    hf.tokenizer(tmp_path)
+    messages = [user("a"), bot("b")]
+    files = {"bare": [messages] * 2, "chats": [{"messages": messages}], "pairs": [{"q": "a", "r": "b"}]}
+    data = [hf.write_rows(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()]
+    found = samples(chats.build(tmp_path, data, prompt_column="q", reply_column="r"))
+    assert found == found[:1] * 4
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"comment": "some words", "target": 0},
+        {"body": "some words", "conversations": 3},
+        {"text": "[{'role': 'admin', 'id': 3}] is a list"},
+        {"text": '[{"from": "here", "to": "there"}]'},
+    ],
+)
+def test_text_that_only_looks_like_another_form_stays_text(tmp_path, row):
+    job = chats.build(tmp_path, [row] * 2, tokenizer="byte", context=4)
+    assert job.task.data.tokens.tobytes().decode() == f"{next(iter(row.values()))}\0" * 2
+
+
+def test_a_reply_that_holds_the_end_character_is_counted(tmp_path, caplog):
+    chats.build(tmp_path, [{"prompt": "a", "completion": "b\0c"}], tokenizer="char")
+    assert "replies that hold '\\x00', which is this tokenizer's end" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -172,6 +213,9 @@ def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path):
         ({"q": "a", "r": "b"}, {"prompt_column": "q", "reply_column": "Q"}, "both mean 'q'"),
         ({"q": "a", "r": "b"}, {"prompt_column": "q", "text_column": "r"}, "exclude each other"),
         ({"prompt": "a", "completion": {"b": 1}}, {}, "line 1: .* is neither text nor a number"),
+        ({"prompt": "a", "completion": [user("b"), bot("c")]}, {}, "do not begin with the assistant"),
+        ({"prompt": "<turn>user\na", "completion": "b", "system": "c"}, {}, "format already"),
+        ({"prompt": {"0": "a"}, "completion": {"0": "b"}}, {}, 'orient="records"'),
         ({"prompt": "a " * 50, "completion": "b"}, {"context": 32}, "starts after --context 32"),
     ],
 )
@@ -187,7 +231,11 @@ def test_pairs_that_leave_a_choice_are_refused(tmp_path, row, names, message):
         ({"review": "A fine film", "label": "good"}, {}, "only 'review' is read, and not 'label'"),
         ({"text": "a b c", "instruction": "a", "output": "c"}, {}, "--prompt-column instruction --reply-column output"),
         ({"role": "user", "content": "a b c"}, {}, "'content' is learnt as plain text, without 'role'"),
-        ({"q": "Who?", "context": "It was me.", "answer": "Me"}, {"prompt_column": "q"}, "text in 'context', which is"),
+        ({"q": "Who?", "context": "It was me.", "answer": "Me"}, {"prompt_column": "q"}, "regard to 'context'"),
+        ({"prompt": "Sort these", "input": "3 1", "completion": "1 3"}, {}, "regard to 'input'"),
+        ({"prompt": "Say hi", "completion": "go away", "label": False}, {}, "regard to 'label'"),
+        (hf.chat("a", "b") | {"completion": "c", "images": ["a.png"]}, {}, "regard to 'completion', 'images'"),
+        ({"text": "a b c", "conversations": hf.chat("a", "b")["messages"]}, {}, "without 'conversations'"),
     ],
 )
 def test_a_column_that_is_left_out_is_named_at_every_start(tmp_path, caplog, row, names, warning):

@@ -33,6 +33,7 @@ def test_the_test_split_is_not_trained_on(tmp_path):
     saved = datasets.DatasetDict({name: datasets.Dataset.from_list(each) for name, each in splits.items()})
     saved.save_to_disk(str(folder := tmp_path / "saved"))
     assert len(chats.build(tmp_path, folder).task.data) == 2
+    assert len(chats.build(tmp_path, folder / "*").task.data) == 3
     job = chats.build(tmp_path, folder, validation_data=folder, validation_fraction=None)
     assert (replies(job, job.task.data), replies(job, job.task.validation)) == (["a", "b"], ["c"])
 

@@ -111,7 +111,11 @@ def test_a_reply_of_weight_0_is_only_context(tmp_path, name, kind):
         ("smollm2", TOOL_USE["messages"], "tool calls, passed over"),
         ("gptoss", [user("Both."), bot(None, tool_calls=[call({}), call({"level": 1})])], "tool calls, passed over"),
         ("llama3_1", [user("Dim it."), bot("Wait.", tool_calls=[call({})])], "a reply's text"),
-        ("gemma4", [user("Dim it."), bot("Wait.", tool_calls=[call({})]), result("Ok")], "the text beside a tool call"),
+        (
+            "gemma4",
+            [user("Dim it."), bot("Wait.", tool_calls=[call({})]), result("Ok"), bot("Done.")],
+            "the text beside a tool call",
+        ),
         ("phi3", [user("Hot?"), result("19"), bot("Mild.")], "a tool's result"),
         ("qwen2_5", [user("Hi.") | {"name": "first"}, bot("Hello.")], "a speaker's name"),
     ],
@@ -132,7 +136,13 @@ def test_qwen3_learns_its_think_block_unless_the_prompt_has_it(tmp_path, caplog)
     assert "chat template" not in caplog.text
 
 
+def test_a_question_without_an_answer_does_not_change_how_the_last_reply_ends(tmp_path):
+    chats.tokenizer(tmp_path, template("gptoss"))
+    job = chats.build(tmp_path, [{"messages": [*ONE_TURN["messages"], user("And?")]}])
+    assert chats.replies(job) == ["<|channel|>final<|message|>Blue.<|return|>"]
+
+
 def test_a_prompt_that_the_replies_do_not_follow_is_reported(tmp_path, caplog):
     chats.tokenizer(tmp_path, template("deepseek_r1_distill"))
     assert chats.replies(chats.build(tmp_path, [ONE_TURN]))[0].startswith("Blue.<")
-    assert "writes without their prompt's '<think>\\n': 1" in caplog.text
+    assert "trained without the '<think>\\n' that ends the template's generation prompt" in caplog.text

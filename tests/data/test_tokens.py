@@ -53,6 +53,14 @@ def test_a_document_has_its_start_and_end_token_once(tmp_path, style, start):
             assert build(tmp_path, data, context=4).task.data.tokens.tolist() == expected
 
 
+def test_a_start_token_that_is_also_the_end_token_parts_documents_once(tmp_path):
+    tokenizer = hf.tokenizer(tmp_path / "tokenizer")
+    tokenizer.bos_token = "</s>"
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    file = hf.write_rows(tmp_path / "a.jsonl", [{"text": "</s>a b"}, {"text": "</s>c d</s>"}])
+    assert tokenizer.decode(build(tmp_path, file, context=2).task.data.tokens.tolist()) == "a b</s>c d</s>"
+
+
 def test_a_text_without_a_break_loses_nothing(tmp_path):
     tokenizer, words = hf.tokenizer(tmp_path / "tokenizer"), "thethen猫" * 30_000
     (tmp_path / "a.txt").write_text(words, encoding="utf-8")
