@@ -166,6 +166,7 @@ def test_arrow_does_not_lend_one_call_the_arguments_of_another(tmp_path, caplog)
             "tools": [other],
         },
     ]
+    rows = json.loads(json.dumps(rows, sort_keys=True))  # pyarrow 15 sorts the keys as it builds a table.
     (tmp_path / "a.parquet").write_bytes(as_arrow(rows, pyarrow.parquet.write_table))
     assert samples(chats.build(tmp_path, tmp_path / "a.parquet")) == samples(chats.build(tmp_path, rows))
     assert caplog.text.count("may have altered") == 1 and "tool arguments as Arrow objects" in caplog.text
