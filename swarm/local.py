@@ -96,7 +96,7 @@ class LocalRun:
         if task is None:
             link |= {"task": config.task, "log_level": "error" if config.log_level == "error" else "warning"}
             flags = [f"{flag(key)}={value}" for key, value in link.items() if value is not None]
-            command = [sys.executable, "-m", "swarm.worker", join, *flags, *options.flags()]
+            command = [*_python(), "-m", "swarm.worker", join, *flags, *options.flags()]
             return _start_apart(command)
         keywords = link | dataclasses.asdict(options)
         process = multiprocessing.get_context("spawn").Process(target=_work, args=(join, task, keywords))
@@ -121,6 +121,14 @@ class LocalRun:
             raise (UsageError if code == 2 else SwarmError)(
                 f"worker {name} exited with status {code}; see above for why"
             )
+
+
+def _python() -> list[str]:
+    """A Python that imports from the working directory first only if this one does.
+
+    Inside a clone, workers would otherwise run its source, which has no C codec, instead of the installed swarm.
+    """
+    return [sys.executable] if os.path.abspath(sys.path[0]) == os.getcwd() else [sys.executable, "-P"]
 
 
 def _start_apart(command: list[str]) -> subprocess.Popen[bytes]:

@@ -88,6 +88,7 @@ def _import_file(path: Path) -> ModuleType:
     if not path.is_file() or spec is None or spec.loader is None:
         raise UsageError(f"the task file {path} does not exist")
     _make_importable(str(path.parent))
+    _make_importable(os.getcwd())
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -167,6 +167,22 @@ def test_workers_that_cannot_run_end_the_command_instead_of_leaving_it_waiting(s
     assert "it returned float" in output and "worker local-1 exited with status 2" in output
 
 
+@pytest.mark.long
+def test_workers_run_the_installed_swarm_even_inside_a_clone_and_tasks_still_import_from_there(shell):
+    files = {
+        "swarm/__init__.py": "raise ImportError('this is the clone')",
+        "helper.py": "from tests.tasks import regression",
+        "jobs/mine.py": "from helper import regression\ntask = regression()",
+    }
+    for name, text in files.items():
+        (shell.folder / name).parent.mkdir(exist_ok=True)
+        (shell.folder / name).write_text(text)
+    as_installed = ["-P", "-m", "swarm"]  # The `swarm` command does not import from the working directory either.
+    for number, task in enumerate(["tests.tasks:regression", "jobs/mine.py:task"]):
+        options = flags(task=task, run_dir=f"run-{number}", workers=1, steps=10)
+        assert "finished at step 10" in shell.python(*as_installed, "train", *options).ends()
+
+
 def test_help_and_status_do_not_import_torch(shell, fleet):
     fleet.start(tasks.regression())
     for arguments in (["train", "--help"], ["status", shell.run_dir]):
