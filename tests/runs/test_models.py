@@ -182,13 +182,15 @@ class Mixed(nn.Module):
 @both_modes
 def test_bf16_weights_keep_their_dtypes_and_learn_from_steps_that_bf16_would_round_away(fleet, mode):
     task = tasks.regression(Mixed)
-    summary = fleet.train(task, mode=mode, steps=300, lr=1e-4, min_lr=1e-4)
+    # At the default density, top-k leaves about a third of the weights unsent, and how many depends on scheduling.
+    dense = {"up_codec": "topk:0.25:2", "down_codec": "topk:0.25:2"}
+    summary = fleet.train(task, mode=mode, steps=300, lr=1e-4, min_lr=1e-4, **dense)
     start, end = reference.build(task, fleet.config).state_dict(), final_weights(fleet.run_dir)
     assert {name: tensor.dtype for name, tensor in end.items()} == {name: t.dtype for name, t in start.items()}
     assert end["table"].equal(start["table"])
     large = start["linear.weight"].abs() > 0.125  # where bf16's spacing is ten times the rate
-    assert (end["linear.weight"] != start["linear.weight"])[large].float().mean() > 0.6
-    assert summary.validation_loss < 0.8 * untrained_loss(task, fleet.config)
+    assert (end["linear.weight"] != start["linear.weight"])[large].float().mean() > 0.9
+    assert summary.validation_loss < 0.6 * untrained_loss(task, fleet.config)
 
 
 class Extremes(nn.Module):
