@@ -83,6 +83,8 @@ class Reader:
     def _train(self, words, later):
         run_dir = value(words, "--run-dir", "runs/lora" if "examples/lora.toml" in words else "runs/default")
         if "--dry-run" in words:
+            if "--context" in words:  # a dry run takes real passes: for a full-size GPT, over a minute in all
+                words = [*without(words, "--context"), "--context", 128]
             assert "slowest link" in self._start([*words, "--micro-batch", "1"]).ends()
         elif ["swarm", "stop", run_dir] in later:
             self._behind.append(self._start(words))
