@@ -14,6 +14,8 @@ from swarm.bus.auth import Ticket
 
 PATIENCE_S = 120
 FOREVER = 10**7  # steps
+# For tests of bytes per round. A run's end drops the commits that are still queued, and those must be a small part.
+MANY_ROUNDS = 30
 
 
 def until(condition, what="the condition"):

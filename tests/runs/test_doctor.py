@@ -22,7 +22,7 @@ from swarm.cli.doctor import doctor
 from swarm.doctor import link, machine
 from swarm.doctor.findings import Notes
 from tests import tasks
-from tests.harness import FOREVER
+from tests.harness import FOREVER, MANY_ROUNDS
 from tests.peers import RawPeer
 from tests.processes import TINY_GPT
 from tests.relay import Relay
@@ -92,7 +92,7 @@ def test_it_names_the_cause_when_it_does_not_get_in(fleet, capsys):
 
 
 def test_the_outline_foretells_a_workers_bytes(fleet):
-    fleet.start(None, steps=40, **TINY_GPT | {"width": 128})
+    fleet.start(None, steps=MANY_ROUNDS * TINY_GPT["local_steps"], **TINY_GPT | {"width": 128})
     outline = msgspec.json.decode(
         ask(Ticket.parse(fleet.coordinator.join_string), m.Request("outline")), type=m.Outline
     )

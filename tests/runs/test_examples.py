@@ -10,7 +10,7 @@ import swarm
 from swarm.estimate import estimate
 from swarm.options import Options
 from tests import hf, tasks
-from tests.harness import metrics
+from tests.harness import MANY_ROUNDS, metrics
 from tests.processes import ROOT, TINY_GPT, flags
 
 EXAMPLES = ROOT / "examples"
@@ -34,7 +34,8 @@ def test_the_lora_job_on_a_tiny_model(shell, tmp_path):
 
 @pytest.mark.parametrize("mode", ["delta", "gradient"])
 def test_a_dry_run_foretells_bytes_and_disk(fleet, mode):
-    settings = TINY_GPT | {"width": 128, "steps": 40, "mode": mode, "checkpoint_every": 8}
+    steps = MANY_ROUNDS * (TINY_GPT["local_steps"] if mode == "delta" else 1)
+    settings = TINY_GPT | {"width": 128, "steps": steps, "mode": mode, "checkpoint_every": 8}
     summary = fleet.train(None, **settings)
     told = estimate(fleet.config, 2, Options(device="cpu", threads=1))
     shares = 2 * summary.version

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import swarm
 from tests import reference, tasks
-from tests.harness import metrics
+from tests.harness import MANY_ROUNDS, metrics
 from tests.reference import EXACT, assert_equals_one_process, final_weights
 
 both_modes = pytest.mark.parametrize("mode", ["delta", "gradient"])
@@ -94,7 +94,8 @@ def mostly_frozen(frozen=True):
 
 @both_modes
 def test_frozen_bits_are_unchanged_and_traffic_follows_the_rest(fleet, tmp_path, mode):
-    settings = {"mode": mode, "steps": 12, "lr": 1e-4, "up_codec": "dense:8", "down_codec": "dense:8"}
+    codecs = {"up_codec": "dense:8", "down_codec": "dense:8"}
+    settings = {"mode": mode, "steps": MANY_ROUNDS, "local_steps": 1, "lr": 1e-4, **codecs}
     task = tasks.regression(mostly_frozen)
     part = fleet.train(task, workers=1, **settings)
     start, end = reference.build(task, fleet.config).state_dict(), final_weights(fleet.run_dir)
