@@ -11,6 +11,7 @@ typedef struct {
     size_t length;
     swarm_action action;
     float *into, weight;
+    size_t sketch_stride; /* 0 unless `into` is a sketch */
     size_t taken;
     member member;
 } decoder;
@@ -103,6 +104,20 @@ static swarm_status decode_block(decoder *d, size_t block, uint64_t start, size_
     return SWARM_OK;
 }
 
+/* Two rounds of multiplying and shifting, so that blocks at equal distances land at unequal ones. */
+static uint32_t scatter(size_t block) {
+    uint32_t hash = ((uint32_t)block + 1) * 0x9E3779B1u;
+    hash = (hash ^ hash >> 15) * 0x85EBCA6Bu;
+    return hash ^ hash >> 13;
+}
+
+static swarm_status sketch_block(decoder *d, size_t block, size_t n) {
+    if (block % d->sketch_stride) return skip_block(d, n);
+    uint32_t hash = scatter(block);
+    d->weight = hash & 1 ? -1.0f : 1.0f;
+    return decode_block(d, block, (hash >> 1) % (SWARM_SKETCH - BLOCK + 1), n);
+}
+
 static swarm_status decode_tensors(decoder *d) {
     if (!is_valid_format(d->format)) return SWARM_BAD_FORMAT;
     size_t tensors = d->format->tensors;
@@ -121,7 +136,8 @@ static swarm_status decode_tensors(decoder *d) {
         if (!(bitmap[t / 8] >> t % 8 & 1)) continue;
         for (; start < end && !status; start += BLOCK, block++) {
             size_t n = block_length(end - start);
-            status = is_mine(&d->member, start) ? decode_block(d, block, start, n) : skip_block(d, n);
+            if (d->sketch_stride) status = sketch_block(d, block, n);
+            else status = is_mine(&d->member, start) ? decode_block(d, block, start, n) : skip_block(d, n);
         }
     }
     if (status || d->taken == d->length) return status;
@@ -159,4 +175,14 @@ swarm_status swarm_add(const swarm_backend *backend, const swarm_format *format,
 swarm_status swarm_assign(const swarm_backend *backend, const swarm_format *format, const uint8_t *payload,
                           size_t length, float *into) {
     return decode_alone(backend, format, payload, length, SWARM_ASSIGN, into, 0, NULL);
+}
+
+swarm_status swarm_sketch(const swarm_backend *backend, const swarm_format *format, const uint8_t *payload,
+                          size_t length, size_t stride, float *sketch) {
+    swarm_team alone = {.piece = UINT64_MAX};
+    fp_mode callers = enter_ieee_mode();
+    decoder d = {backend, format, payload, length, SWARM_ADD, sketch, 1, stride, .member = {.team = &alone}};
+    swarm_status status = decode_tensors(&d);
+    leave_ieee_mode(callers);
+    return status;
 }

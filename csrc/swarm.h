@@ -61,6 +61,13 @@ swarm_status swarm_add(const swarm_backend *backend, const swarm_format *format,
 swarm_status swarm_assign(const swarm_backend *backend, const swarm_format *format, const uint8_t *payload,
                           size_t length, float *into);
 
+/* Adds a count sketch of every `stride`-th block to the SWARM_SKETCH floats of `sketch`. Each such block goes to an
+ * offset and gets a sign that depend on its index alone, so sketches have about the cosines of their payloads. It is
+ * safe on any bytes, but does not check the blocks that it passes over. `stride` is at least 1. */
+enum { SWARM_SKETCH = 32768 };
+swarm_status swarm_sketch(const swarm_backend *backend, const swarm_format *format, const uint8_t *payload,
+                          size_t length, size_t stride, float *sketch);
+
 /* Several threads at one message. Each makes the same swarm_team_ call with the same arguments, and takes pieces until
  * none is left, so one call is enough and a late one is harmless. When all have returned, one more call gives what the
  * functions above would have given. Piece p is the blocks that start at a float in [p * piece, (p + 1) * piece). */

@@ -110,6 +110,10 @@ static uint64_t try_decoding(const way *w) {
     REQUIRE(status != SWARM_OK || (isfinite(total) && w->backend->largest_key(assigned, n) < KEY_INFINITE));
     uint64_t hash = mix_bytes(0, squares, blocks * sizeof(double));
     hash = status ? status : mix_floats(mix_floats(hash, assigned, n), added, n);
+    float *sketch = memset(allocate(SWARM_SKETCH * sizeof(float)), 0, SWARM_SKETCH * sizeof(float));
+    swarm_status sketched = swarm_sketch(w->backend, &w->m->format, w->p.bytes, w->p.length, 1 + n % 3, sketch);
+    REQUIRE(sketched == SWARM_OK || status != SWARM_OK);
+    free(sketch);
     free(squares);
     free(assigned);
     free(added);

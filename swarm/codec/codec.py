@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from swarm.codec.binding import NUMPY, backend, check_floats
 from swarm.codec.layout import Contents, Flags, Floats, Layout
 from swarm.codec.native import Native
-from swarm.codec.spec import CodecSpec
+from swarm.codec.spec import BLOCK, SKETCH, CodecSpec
 from swarm.codec.threads import worth
 from swarm.codec.twin import Twin
 from swarm.errors import CodecError
 
 Payload = bytes | bytearray | memoryview | NDArray[np.uint8]
 T = TypeVar("T")
+
+_SKETCHED_FLOATS = 1024 * BLOCK  # of a larger layout, a sketch takes evenly spaced blocks that add up to about so many
 
 
 class Codec:
@@ -59,6 +61,12 @@ class Codec:
     def assign(self, payload: Payload, into: Floats) -> None:
         """Sets the used tensors of `into` to the decoded values. Fails as `add` does."""
         self._decode(self._engine.assign, payload, self._floats("into", into, writable=True))
+
+    def sketch(self, payload: Payload) -> Floats:
+        """A count sketch of a payload that has passed `check`. Two sketches have the cosine of their payloads ± 0.01."""
+        sketch = np.zeros(SKETCH, np.float32)
+        self._decode(self._engine.sketch, payload, max(1, self.layout.size // _SKETCHED_FLOATS), sketch)
+        return sketch
 
     def _floats(self, name: str, array: Floats, *, writable: bool = False) -> Floats:
         return check_floats(name, array, self.layout.size, writable=writable)

@@ -47,6 +47,9 @@ class Native:
     def assign(self, payload: memoryview, into: Floats) -> None:
         self._decode(self._lib.swarm_assign, payload, float_pointer(into))
 
+    def sketch(self, payload: memoryview, stride: int, into: Floats) -> None:
+        self._decode(lib.swarm_sketch, payload, stride, float_pointer(into))
+
     @cached_property
     def _output(self) -> memoryview:
         return np.empty(self.capacity, np.uint8).data

@@ -7,6 +7,7 @@ from swarm.errors import UsageError
 
 BLOCK = 4096
 SHORT_BLOCK_KEEPS = 16  # values at the least, whatever the density
+SKETCH = 32768  # floats
 VALUE_BITS = (1, 2, 4, 8, 16, 32)
 
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from swarm.codec.denormals import exactly, single, widened
 from swarm.codec.layout import Contents, Flags, Floats, Layout
-from swarm.codec.spec import BLOCK, SHORT_BLOCK_KEEPS, CodecSpec
+from swarm.codec.spec import BLOCK, SHORT_BLOCK_KEEPS, SKETCH, CodecSpec
 from swarm.errors import CodecError, NonFiniteError
 
 Ints = NDArray[np.int64]
@@ -86,6 +86,15 @@ class Twin:
                 into[span] = 0
                 into[span][positions] = values
 
+    def sketch(self, payload: bytes | memoryview, stride: int, into: Floats) -> None:
+        indices = {span.start: index for index, span in enumerate(self._blocks(self._all_if_none(None)))}
+        with np.errstate(all="ignore"):
+            for span, positions, values in self._decode(payload):
+                if indices[span.start] % stride == 0:
+                    start, negated = divmod(_scatter(indices[span.start]), 2)
+                    block = into[start % (SKETCH - BLOCK + 1) :][: span.stop - span.start]
+                    block[positions] = exactly(np.add, block[positions], -values if negated else values)
+
     def _all_if_none(self, used: Flags | None) -> Flags:
         return np.ones(len(self.layout.sizes), np.bool_) if used is None else used
 
@@ -136,6 +145,12 @@ def outer_step(
             move = exactly(np.add, _times(directs, merged[span]), _times(carries, momentum[span]))
             master[span] = exactly(np.add, master[span], move)
     merged.fill(0)
+
+
+def _scatter(block: int) -> int:
+    mixed = (block + 1) * 0x9E3779B1 % 2**32
+    mixed = (mixed ^ mixed >> 15) * 0x85EBCA6B % 2**32
+    return mixed ^ mixed >> 13
 
 
 def _times(left: Floats, right: Floats) -> Floats:

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from swarm import codec as native
 from swarm.codec import twin
+from swarm.codec.spec import SKETCH
 from swarm.codec.twin import Twin
 from swarm.errors import NonFiniteError
 from tests.codec.cases import (
@@ -72,6 +73,18 @@ def test_check_add_and_assign(message, weight, flush, data):
     assert_same_bits(assigned, expected_assigned)
     assert contents.squares == pytest.approx(plain.check(payload).squares, rel=1e-12, abs=0)
     assert contents.used.tolist() == plain.check(payload).used.tolist()
+
+
+@examples(40)
+@given(messages(), st.integers(1, 3), st.booleans())
+def test_sketch(message, stride, flush):
+    codec, values, used = message
+    payload = bytes(codec.encode(values / np.float32(64), used=used))  # so that no sum overflows
+    sketch, expected = np.zeros((2, SKETCH), np.float32)
+    with flushing(flush):
+        codec._engine.sketch(memoryview(payload), stride, sketch)
+    Twin(codec.spec, codec.layout).sketch(payload, stride, expected)
+    assert_same_bits(sketch, expected)
 
 
 @pytest.mark.parametrize("spec", LOSSY)

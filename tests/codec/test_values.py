@@ -157,3 +157,21 @@ def test_non_finite_input_is_refused_and_clears_the_error(spec, bad, position):
 def test_a_difference_that_overflows_is_refused():
     with pytest.raises(NonFiniteError):
         make("dense:8", 1).encode(np.float32([LARGEST]), minus=np.float32([-LARGEST]))
+
+
+@pytest.mark.parametrize("sizes", [(512, 32, 32, 1), (65 * 128, *[128 * 512] * 6), (9 * 2**20,)], ids=str)
+@pytest.mark.parametrize("likeness", [-0.5, 0.0, 0.9])
+def test_sketches_have_the_cosine_of_their_payloads(sizes, likeness):
+    """The rows of a gradient resemble each other, so they must not pile up on the same floats of a sketch."""
+    codec, chance = make("topk:0.03:2", *sizes), np.random.default_rng(0)
+    size = codec.layout.size
+    rows = np.tile(chance.standard_normal((2, 128), np.float32), size // 128 + 1)[:, :size]
+    first, other = rows + chance.standard_normal((2, size), np.float32)
+    second = np.float32(likeness) * first + np.float32((1 - likeness**2) ** 0.5) * other
+    payloads = [bytes(codec.encode(each)) for each in (first, second)]
+
+    def cosine(left, right):
+        return left @ right / np.linalg.norm(left) / np.linalg.norm(right)
+
+    exact = cosine(*(decode(codec, payload) for payload in payloads))
+    assert cosine(*map(codec.sketch, payloads)) == pytest.approx(exact, abs=0.02)
