@@ -1,10 +1,16 @@
 """Failures that swarm explains in one plain message. Any other exception is a bug, ours or the task's."""
 
+from swarm.redaction import holds_key, redact
+
 
 class SwarmError(Exception):
     """The run or the request failed, and the message says why."""
 
     exit_status = 1
+
+    def __init__(self, *args: object) -> None:
+        """Messages quote what the user gave, which may be a join string in the wrong place."""
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class UsageError(SwarmError, ValueError):
@@ -27,6 +33,15 @@ class CodecError(ProtocolError):
 
 class NonFiniteError(SwarmError):
     """A loss, gradient or weight is NaN or infinite."""
+
+
+def refuse_key(value: object, place: str) -> None:
+    """A join string that became a path or a setting would be stored and shown with it."""
+    if isinstance(value, str) and holds_key(value):
+        raise UsageError(
+            f"{place} cannot be a join string (it is not shown, since it holds a key): "
+            "a join string is the first argument of swarm worker, swarm doctor and swarm status"
+        )
 
 
 def listed(names: list[str]) -> str:

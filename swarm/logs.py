@@ -7,10 +7,20 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from swarm.errors import UsageError
+from swarm.redaction import redact
+
+
+class _Redacting(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
 
 class _Console(logging.Handler):
     """Looks up stderr for each line, so that a live progress bar can put the line above itself."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(_Redacting())
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
@@ -43,5 +53,5 @@ def _file_handler(path: Path) -> logging.Handler:
         handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise UsageError(f"cannot write the log file {path}: {error.strerror}") from None
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     return handler

@@ -15,10 +15,12 @@ import zmq
 from zmq.utils import z85
 
 from swarm.address import Address
-from swarm.errors import UsageError
+from swarm.errors import UsageError, listed
 
 SCHEME = "swarm://"
 _KEY_BYTES = 32
+# A pathlib.Path keeps only one slash of the scheme, and on Windows turns it round.
+_JOIN_STRING = re.compile(r"(?i:swarm):[/\\]{1,2}([^/\\\s]+:[0-9]+)[/\\]([A-Za-z0-9_-]{86})(?![A-Za-z0-9])")
 
 Role = Literal["worker", "control"]
 
@@ -35,11 +37,16 @@ class Ticket:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = re.fullmatch(re.escape(SCHEME) + r"([^/]+)/([A-Za-z0-9_-]{86})", text.strip())
-        if not match:  # the text may hold a key, so it is not shown
+        """The one join string in `text`, whatever quotes or words are around it. No error repeats the text."""
+        found = set(_JOIN_STRING.findall(text))
+        if not found:
             raise UsageError(f"that is not a whole join string: copy the line in join.txt, {SCHEME}HOST:PORT/KEY")
-        keys = base64.urlsafe_b64decode(match[2] + "==")
-        return cls(Address.parse(match[1]), keys[:_KEY_BYTES], keys[_KEY_BYTES:])
+        if len(found) > 1:
+            addresses = listed(sorted({address for address, _ in found}))
+            raise UsageError(f"that is ambiguous: it has {len(found)} different join strings ({addresses}); keep one")
+        address, encoded = found.pop()
+        keys = base64.urlsafe_b64decode(encoded + "==")
+        return cls(Address.parse(address), keys[:_KEY_BYTES], keys[_KEY_BYTES:])
 
     def via(self, address: Address | None) -> Self:
         """With another address, if one is given, as for a tunnel."""

@@ -4,12 +4,14 @@ import atexit
 import gc
 import io
 import sys
+import traceback
 from importlib import import_module
 from typing import NoReturn
 
 from swarm.cli.parser import build_parser
 from swarm.errors import SwarmError
 from swarm.importing import uncollected
+from swarm.redaction import redact
 
 
 def main(command: str | None = None) -> NoReturn:
@@ -25,6 +27,9 @@ def main(command: str | None = None) -> NoReturn:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)
     except (KeyboardInterrupt, BrokenPipeError):
+        sys.exit(1)
+    except Exception:  # a bug, ours or the task's, whose text may quote an argument or the environment
+        print(redact(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)
     sys.exit(0)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import sys
 import typing
 from collections.abc import Sequence
@@ -9,8 +10,10 @@ from difflib import get_close_matches
 from typing import Any, Literal, NoReturn
 
 from swarm.config import DASHBOARD, Config
+from swarm.errors import UsageError, refuse_key
 from swarm.fields import flag
 from swarm.options import Options
+from swarm.redaction import holds_key, redact
 
 _CONTROLS = {
     "pause": "stop training until resume; workers stay",
@@ -25,16 +28,31 @@ class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)  # an abbreviation would break as soon as a flag is added
 
-    def parse_known_args(self, *arguments: Any, **options: Any) -> Any:
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """A command refuses what it does not know by itself, so that the error names its flags and its help."""
-        parsed, unknown = super().parse_known_args(*arguments, **options)
+        parsed, unknown = super().parse_known_args(args, namespace)
         if unknown:
             near = get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, cutoff=0.8)
+            if any(map(holds_key, args or ())):  # a space in a join string makes an argument of the rest of its key
+                unknown = [each if re.fullmatch(r"--[a-z_-]+", each) else "<not shown>" for each in unknown]
             self.error(f"unrecognized arguments: {' '.join(unknown)}" + "".join(f"; did you mean {n}?" for n in near))
+        self._refuse_misplaced_keys(parsed)
         return parsed, unknown
 
+    def _refuse_misplaced_keys(self, parsed: argparse.Namespace) -> None:
+        takes_join = self.prog.rpartition(" ")[2] in ("status", *_CONTROLS)  # as RUN
+        for action in self._actions:
+            if action.dest == "join" or (action.dest == "run" and takes_join):
+                continue
+            given = getattr(parsed, action.dest, None)
+            try:
+                for value in given if isinstance(given, list) else [given]:
+                    refuse_key(value, str(next(iter(action.option_strings), action.metavar)))
+            except UsageError as error:
+                self.error(str(error))
+
     def error(self, message: str) -> NoReturn:
-        print(f"error: {message} (see {self.prog} --help)", file=sys.stderr)
+        print(f"error: {redact(message)} (see {self.prog} --help)", file=sys.stderr)
         sys.exit(2)
 
 

@@ -10,7 +10,7 @@ from swarm.checkpoint.inheriting import inherit
 from swarm.config import Config, named
 from swarm.coordinator.ranks.serving import Serving
 from swarm.coordinator.server import Server
-from swarm.errors import UsageError
+from swarm.errors import UsageError, refuse_key
 from swarm.events import Status, Summary
 from swarm.parallel.group import is_launched, joined
 from swarm.task import Task
@@ -90,6 +90,7 @@ class Coordinator:
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Write a checkpoint, among the run's or to the directory `path`, and return where it is."""
+        refuse_key(path and os.fspath(path), "the checkpoint's path")
         return self._server.save(path).result()
 
     def kick(self, name: str) -> None:
