@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
-from swarm.errors import UsageError
+from swarm.errors import UsageError, refuse_key
 
 Count = Annotated[int, Meta(ge=1, le=2**50)]
 Natural = Annotated[int, Meta(ge=0, le=2**50)]
@@ -35,6 +35,7 @@ def convert(name: str, value: object, kind: Any) -> object:
         return tuple(convert(name, path, str) for path in paths)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
+    refuse_key(value, flag(name))
     if name in ("checkpoint_every", "local_steps") and isinstance(value, str) and value.isdecimal():
         value = int(value)
     try:
