@@ -26,9 +26,7 @@ def newest_whole(run: RunDir, set_aside: bool = False) -> Path | None:
             damaged.append(path)
             continue
         for each in damaged if set_aside else ():
-            aside = each.with_name(each.name + ".damaged")
-            shutil.rmtree(aside, ignore_errors=True)
-            files.rename(each, aside)
+            _set_aside(each)
         return path
     if damaged:
         raise UsageError(f"every checkpoint in {run.checkpoints} is damaged: restore one, or use another --run-dir")
@@ -43,19 +41,53 @@ def at_step(run: RunDir, step: int) -> Path:
     return kept[step]
 
 
-def prune(run: RunDir, keep: int) -> int:
-    """Remove all but the newest. Returns the version of the oldest that is left."""
-    listed = list(_listed(run))
-    for path in listed[keep:]:
-        doomed = files.draft_of(path)  # a crash must not leave half of it under its name
-        shutil.rmtree(doomed, ignore_errors=True)
+def prune(run: RunDir, keep: int, written: Path | None = None) -> int:
+    """Remove all but the newest `keep` whole checkpoints. Returns the version of the oldest that is left.
+
+    `written` has just been saved, so it is the newest and is whole. Any other is read back before it counts, since a
+    damaged one must not push a sound one out.
+    """
+    kept = [written] if written else []
+    older = [path for path in _listed(run) if path != written]
+    is_crowded = len(kept) + len(older) > keep
+    for path in older:
         try:
-            path.rename(doomed)
+            if len(kept) >= keep:
+                doomed = files.draft_of(path)  # a crash must not leave half of it under its name
+                shutil.rmtree(doomed, ignore_errors=True)
+                path.rename(doomed)
+            elif not is_crowded or _counts(path, written):
+                kept.append(path)
         except PermissionError as error:  # on Windows, while anybody reads it
             log.warning("cannot remove %s before the next checkpoint: %s", path, error.strerror)
+    remove_drafts(run)
+    return min((_version(path) or 0 for path in kept), default=0)
+
+
+def remove_drafts(run: RunDir) -> None:
     for draft in run.checkpoints.glob(".*.draft"):
         shutil.rmtree(draft, ignore_errors=True)
-    return min((_version(path) or 0 for path in listed[:keep]), default=0)
+
+
+def _counts(path: Path, newest: Path | None) -> bool:
+    """Whether a resume could use it. A damaged one is set aside."""
+    try:
+        version = store.verified(path).progress.version
+        if newest and version > (_version(newest) or 0):
+            raise UsageError(f"{path / CHECKPOINT_RECORD} has version {version}, which the run has not reached")
+    except files.NewerFormatError:
+        return False
+    except UsageError as error:
+        log.warning("setting a damaged checkpoint aside: %s", error)
+        _set_aside(path)
+        return False
+    return True
+
+
+def _set_aside(path: Path) -> None:
+    aside = path.with_name(path.name + ".damaged")
+    shutil.rmtree(aside, ignore_errors=True)
+    files.rename(path, aside)
 
 
 def _listed(run: RunDir) -> Iterator[Path]:

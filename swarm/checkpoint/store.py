@@ -180,6 +180,10 @@ def tokenizer_near(weights: Path) -> Path | None:
 def verified(path: Path) -> Record:
     record = files.read_json(path / CHECKPOINT_RECORD, Record, versioned=True)
     for name in record.file_names:
-        if not (path / name).is_file() or files.file_digest(path / name) != record.digests.get(name):
+        try:
+            is_whole = (path / name).is_file() and files.file_digest(path / name) == record.digests.get(name)
+        except OSError as error:  # as from a bad sector
+            raise UsageError(f"cannot read {path / name}: {error.strerror}") from None
+        if not is_whole:
             raise UsageError(f"{path / name} is missing, cut short or altered")
     return record

@@ -72,7 +72,7 @@ class Saver:
         store.save(capture, path, self._run.tokenizer if elsewhere else None)
         if elsewhere is None:
             self.newest = path
-            self._journal.drop_before(shelf.prune(self._run, self._state.config.keep_checkpoints))
+            self._journal.drop_before(shelf.prune(self._run, self._state.config.keep_checkpoints, path))
         log.info("saved %s", path)
         self._emit(CheckpointEvent(path=str(path), step=progress.step, version=progress.version))
         return path

@@ -125,6 +125,34 @@ def test_a_damaged_newest_checkpoint_gives_way_to_the_older_with_a_message(fleet
     assert_equals_one_process(tasks.regression(), fleet.config)
 
 
+def raise_the_version(path):
+    record = json.loads(path.read_text())
+    record["progress"]["version"] += 2**20
+    path.write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [("checkpoint.json", cut_short), ("checkpoint.json", raise_the_version), ("state.safetensors", flip_a_bit)],
+)
+def test_a_checkpoint_that_is_damaged_in_mid_run_never_pushes_a_sound_one_out(fleet, keep, file, damage):
+    coordinator = fleet.start(tasks.regression(), steps=FOREVER, keep_checkpoints=keep)
+    fleet.add(tasks.regression())
+    fleet.wait_for_step(4)
+    damaged = coordinator.save()
+    damage(damaged / file)
+    fleet.wait_for_step(coordinator.status().step + 4)
+    summary = coordinator.stop()
+    expected = [f"step_{summary.step}", *["step_0", f"{damaged.name}.damaged"] * (keep == 2)]
+    assert names(fleet) == sorted(expected)
+    with fleet.start(tasks.regression(), steps=FOREVER, keep_checkpoints=3) as resumed:
+        assert resumed.status().version == summary.version
+    if keep == 2:  # the journal still leads from the older one to the end
+        cut_short(fleet.run_dir / "checkpoints" / expected[0] / "model.safetensors")
+        assert fleet.start(tasks.regression(), steps=FOREVER).status().version == summary.version
+
+
 def test_a_run_whose_checkpoints_are_all_damaged_or_from_the_future_is_left_alone(fleet):
     fleet.train(tasks.regression(), workers=1, steps=5, **EXACT)
     record = fleet.run_dir / "checkpoints/step_5/checkpoint.json"
