@@ -1,7 +1,8 @@
 """A run's life on the coordinator: start, the serving thread, commands, and the end.
 
 Threads: the router's owns the socket and keeps peers alive whatever else is slow. The server's feeds the core. Others
-write checkpoints, validate and run callbacks. Core and state are touched only under `_changed`'s lock.
+write checkpoints, validate and run callbacks. Only the server's thread touches core and state: any other posts a
+command to its inbox and waits on a future. So a Ctrl-C in a caller interrupts the wait, and never a commit.
 """
 
 import logging
@@ -13,6 +14,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
 
 from swarm.bus.messages import Outline, Request
 from swarm.bus.pump import Crashed
@@ -46,12 +48,26 @@ _TICK_S = 0.02
 _FAREWELL_S = 3.0  # how long workers get to acknowledge the end
 _LAST_DOWNLOAD_S = 60.0  # and followers to receive the last version
 
+T = TypeVar("T")
+
+
+class _Command(NamedTuple):
+    act: Callable[[], Any]
+    done: Future[Any]
+
+    def run(self) -> None:
+        try:
+            self.done.set_result(self.act())
+        except BaseException as error:
+            self.done.set_exception(error)
+
 
 class Server:
     def __init__(self, task: Task | None, config: Config, start_workers: int = 0, group: Group | None = None) -> None:
         """With a `group`, this is its rank 0, and the others are in `ranks.serving.serve`."""
-        self._inbox: SimpleQueue[Received | Lost | Crashed] = SimpleQueue()
-        self._changed = threading.Condition()
+        self._inbox: SimpleQueue[Received | Lost | Crashed | _Command] = SimpleQueue()
+        self._thread = threading.Thread(target=self._live, name="swarm-server", daemon=True)
+        self._inbox_closed = False
         self._stop_asked = False
         self._outcome: RunState | None = None
         self._error: BaseException | None = None
@@ -62,7 +78,7 @@ class Server:
             self._open(task, config, start_workers, resources)
             self._resources = resources.pop_all()
         self._over = threading.Event()
-        threading.Thread(target=self._live, name="swarm-server", daemon=True).start()
+        self._thread.start()
 
     @property
     def has_work(self) -> bool:
@@ -73,38 +89,47 @@ class Server:
         return self._shell.core.has_begun
 
     def status(self) -> Status:
-        with self._changed:
-            return reports.status(self.state, self._shell, self._outcome, self._validator.loss, self._saver.newest)
+        return self._call(
+            lambda: reports.status(self.state, self._shell, self._outcome, self._validator.loss, self._saver.newest)
+        )
 
     def outline(self) -> Outline:
-        return reports.outline(self.state, self.status())
+        return self._call(lambda: reports.outline(self.state, self.status()))
 
     def set_paused(self, paused: bool) -> None:
-        self._command(s.PauseSet(paused))
-        log.info("paused" if paused else "resumed")
+        if self._call(lambda: self._steer(s.PauseSet(paused))):
+            log.info("paused" if paused else "resumed")
 
     def kick(self, name: str) -> None:
-        with self._changed:
+        def kick() -> None:
             present = [member.name for member in self._shell.core.roster.connected()]
             if name not in present:
                 raise UsageError(f"no worker called {name!r} is in the run; it has {', '.join(present) or 'none'}")
-            self._command(s.KickAsked(name))
+            self._steer(s.KickAsked(name))
+
+        self._call(kick)
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Future[Path]:
-        with self._changed:
+        """Returns once the state is captured. The future is done when the checkpoint is written."""
+        elsewhere = None if path is None else Path(os.path.abspath(path))
+
+        def save() -> Future[Path]:
             if self._outcome:
                 raise SwarmError(f"the run is over; its last checkpoint is {self._saver.newest}")
-            return self._saver.save(None if path is None else Path(os.path.abspath(path)))
+            return self._saver.save(elsewhere)
+
+        return self._call(save)
 
     def ask_to_stop(self) -> None:
-        """Takes no lock, so a signal handler may call it."""
+        """Waits for nothing, so a signal handler may call it."""
         self._stop_asked = True
 
     def wait_for_workers(self, count: int, timeout: float | None) -> None:
-        roster = self._shell.core.roster
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._outcome or len(roster.caught_up()) >= count, timeout):
-                raise TimeoutError(f"{len(roster.caught_up())} of {count} workers joined in {timeout:g} s")
+        roster, began_at = self._shell.core.roster, time.monotonic()
+        while (ready := self._call(lambda: len(roster.caught_up()))) < count and not self._outcome:
+            if timeout is not None and time.monotonic() - began_at >= timeout:
+                raise TimeoutError(f"{ready} of {count} workers joined in {timeout:g} s")
+            self._over.wait(_TICK_S)
         if self._error:
             raise self._error
 
@@ -138,6 +163,7 @@ class Server:
         self._validator = Validator(self.state, self.run, emit)
         resources.callback(self._validator.close)
         self._desk = Desk(self, self.endpoint.router)
+        resources.callback(self._close_inbox)  # before anything waits for a thread that may be waiting for a command
         plan = self.state.plan
         log.info(
             "training %s parameters for %d steps in %s mode: %s up, %s down, %s codec",
@@ -158,22 +184,41 @@ class Server:
         self.watchers.emit(event)
         self.listeners.emit(event)
 
-    @contextmanager
-    def _changing(self) -> Iterator[None]:
-        """A failure may leave a round half committed, so the run ends before any other thread sees that state."""
-        with self._changed:
-            try:
-                yield
-            except Exception as error:
-                self._fail(error)
-                self._shell.dispatch(s.RunEnded(f"the run failed: {self._error}", failed=True))
-                raise
-            finally:
-                self._changed.notify_all()
+    def _call(self, act: Callable[[], T]) -> T:
+        """Have the server's thread do this between two messages, and wait for the result."""
+        if threading.current_thread() is self._thread:  # the desk, which would wait for itself
+            return act()
+        done: Future[T] = Future()
+        self._inbox.put(_Command(act, done))
+        if self._inbox_closed:  # looked at after the put, so that either this thread or the server's finds the command
+            self._close_inbox()
+        return done.result()
 
-    def _command(self, event: s.Event) -> None:
+    def _close_inbox(self) -> None:
+        """The run has its outcome, after which no command changes anything. So any thread may answer them."""
+        self._inbox_closed = True
+        with suppress(Empty):
+            while True:
+                if isinstance(item := self._inbox.get_nowait(), _Command):
+                    item.run()
+
+    def _steer(self, event: s.Event) -> bool:
+        """Returns False, and does nothing, if the run is over."""
+        if self._outcome:
+            return False
         with self._changing():
             self._shell.dispatch(event)
+        return True
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """A failure may leave a round half committed, so the run ends before any command can build on that state."""
+        try:
+            yield
+        except BaseException as error:
+            self._fail(error)
+            self._shell.dispatch(s.RunEnded(f"the run failed: {self._error}", failed=True))
+            raise
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, OSError):
@@ -207,13 +252,11 @@ class Server:
             raise (UsageError if ending.blames_task else SwarmError)(ending.failure)
 
     def _end(self) -> None:
-        with self._changed:
-            self._outcome = "failed" if self._error else "finished" if self._shell.ending else "stopped"
-            reason = f"the run {self._outcome}" + (f": {self._error}" if self._error else "")
-            self._shell.dispatch(s.RunEnded(reason, failed=bool(self._error)))
-            self._changed.notify_all()
-            self.state.merger.close()
-            saving = None if self._error else self._saver.save()  # after a failure, the last good one stays the newest
+        self._outcome = "failed" if self._error else "finished" if self._shell.ending else "stopped"
+        reason = f"the run {self._outcome}" + (f": {self._error}" if self._error else "")
+        self._shell.dispatch(s.RunEnded(reason, failed=bool(self._error)))
+        self.state.merger.close()
+        saving = None if self._error else self._saver.save()  # after a failure, the last good one stays the newest
         ended_at = time.monotonic()
         with ThreadPoolExecutor(1, "swarm-ending") as helper:
             results = helper.submit(self._write_results, saving)
@@ -256,8 +299,10 @@ class Server:
                     self._saver.save_if_due()
                     self._validator.validate_if_due()
 
-    def _take(self, item: Received | Lost | Crashed | None) -> None:
+    def _take(self, item: Received | Lost | Crashed | _Command | None) -> None:
         match item:
+            case _Command():
+                item.run()
             case Crashed(error):
                 raise error
             case Received(peer=peer, may_control=may_control, message=Request() as request):

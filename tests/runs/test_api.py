@@ -1,14 +1,16 @@
 """The Python interface."""
 
 import json
+import signal
 import threading
 
 import pytest
 import torch
 
 import swarm
+from swarm.checkpoint.journal import Journal
 from tests import tasks
-from tests.harness import FOREVER, metrics, until
+from tests.harness import FOREVER, PATIENCE_S, metrics, until
 
 
 @pytest.mark.parametrize("task", ["tests.tasks:regression", tasks.regression()], ids=["name", "object"])
@@ -87,6 +89,67 @@ def test_a_pause_holds_the_run_while_workers_stay_and_join(fleet, mode):
     early = coordinator.status().worker("early")
     assert (early.state, early.refused) == ("active", 0)
     assert min(early.samples, early.samples_per_s, early.bytes_up, early.bytes_down, early.connected_s) > 0
+
+
+def test_ctrl_c_during_a_resume_that_closes_a_round_tears_no_commit(fleet, monkeypatch):
+    gate = fleet.gate(tasks.squared_error, at_call=2)
+    coordinator = fleet.start(tasks.regression(), steps=FOREVER)
+    worker = fleet.add(tasks.regression(loss=gate), "pc")
+    gate.wait()
+    coordinator.pause()
+    worker.worker.stop()  # it hands in the steps that it has finished, for which the paused round stays open
+    gate.opened.set()
+    worker.result(PATIENCE_S)
+    until(lambda: fleet.state_of("pc") == "dead")
+    assert coordinator.status().version == 0
+    interrupted, append = threading.Event(), Journal.append
+
+    def append_after_ctrl_c(*given):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert interrupted.wait(PATIENCE_S)
+        append(*given)
+
+    monkeypatch.setattr(Journal, "append", append_after_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        coordinator.resume()
+    interrupted.set()
+    summary = coordinator.stop()
+    journalled = [entry.progress.version for entry, _ in Journal(fleet.run_dir / "journal").entries_after(0)]
+    assert journalled == [line["version"] for line in metrics(fleet.run_dir)] == [summary.version] == [1]
+
+
+def test_commands_from_callbacks_and_other_threads_run_on_one_thread_and_return_through_the_runs_end(fleet):
+    coordinator = fleet.start(tasks.regression(), steps=FOREVER)
+    core, changers, saved, refusals = coordinator._server._shell.core, set(), [], []
+    handle = core.handle
+    core.handle = lambda *event: (changers.add(threading.current_thread().name), handle(*event))[1]
+
+    def steer():
+        coordinator.pause()
+        coordinator.resume()
+        try:
+            saved.append(coordinator.save())
+        except swarm.SwarmError as error:
+            refusals.append(str(error))
+
+    def steer_to_the_end():
+        while not refusals:
+            steer()
+
+    coordinator.on("join", lambda event: (steer(), coordinator.kick(event.name)))
+    assert "kicked" in str(fleet.add(tasks.regression()).exception(PATIENCE_S))
+    threads = [threading.Thread(target=steer_to_the_end, daemon=True) for _ in range(3)]
+    for thread in threads:
+        thread.start()
+    until(lambda: len(saved) > 3)
+    coordinator.stop()
+    until(lambda: not any(thread.is_alive() for thread in threads), "the commands to return")
+    steer()
+    assert changers == {"swarm-server"}
+    assert len(refusals) >= 2 and all("the run is over" in each for each in refusals)
+    assert coordinator.status().state == "stopped"
+    with pytest.raises(swarm.UsageError, match="no worker called 'pc'"):
+        coordinator.kick("pc")
 
 
 def test_validation_runs_beside_training(fleet):
