@@ -1,7 +1,6 @@
 """The commands that ask a running coordinator."""
 
 import os
-import signal
 import time
 from contextlib import closing, suppress
 
@@ -11,6 +10,7 @@ from swarm.bus.control import ask
 from swarm.bus.join import VARIABLE, find_ticket
 from swarm.bus.messages import Request
 from swarm.checkpoint.run_dir import RunDir
+from swarm.cli import signals
 from swarm.errors import SwarmError, UsageError
 from swarm.events import Status, Summary
 from swarm.logs import logging_to
@@ -30,7 +30,7 @@ def dashboard(run: str, bind: str) -> None:
     from swarm.monitor.dashboard import Dashboard
 
     RunDir(run).record()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signals.interrupt()
     with logging_to("info"), closing(Dashboard(bind, RunDir(run))) as server, suppress(KeyboardInterrupt):
         server.start(lambda: _status(run))
         while True:

@@ -14,6 +14,7 @@ from swarm.importing import load_torch
 from swarm.logs import logging_to
 from swarm.monitor import words
 from swarm.options import Options
+from swarm.terminal import drop_unwritable_output
 
 if TYPE_CHECKING:
     from swarm.local import LocalRun
@@ -28,6 +29,7 @@ def train(workers: int, config: str | None, dry_run: bool = False, **flags: Any)
     if dry_run:
         _estimate(settings, workers, options)
         return
+    drop_unwritable_output()
     import torch
 
     from swarm.local import LocalRun
@@ -58,6 +60,7 @@ def coordinate(config: str | None, dry_run: bool = False, **flags: Any) -> None:
     from swarm.parallel.group import joined
     from swarm.weights.flat import CPU
 
+    drop_unwritable_output()
     with joined(CPU) as group:
         if group.rank:
             signals.ignore()  # torchrun signals every rank, and rank 0 needs them for its checkpoint
@@ -68,6 +71,7 @@ def coordinate(config: str | None, dry_run: bool = False, **flags: Any) -> None:
 
 def work(log_level: str, log_file: str | None, **options: Any) -> None:
     signals.stop_with(lambda: sys.exit(0))
+    drop_unwritable_output()
     load_torch()
     from swarm.worker.api import Worker
 

@@ -1,13 +1,14 @@
-"""What SIGINT and SIGTERM do to a command that lasts."""
+"""What SIGINT, SIGTERM and SIGHUP do to a command that lasts."""
 
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable
 
 
 def stop_with(stop: Callable[[], None], abort: Callable[[], None] = lambda: None) -> None:
-    """The first SIGINT or SIGTERM stops in good order, and the second at once."""
+    """The first signal stops in good order, and a second SIGINT or SIGTERM at once."""
 
     def first(*_: object) -> None:
         if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun passes on a signal that its ranks may have had already
@@ -18,9 +19,10 @@ def stop_with(stop: Callable[[], None], abort: Callable[[], None] = lambda: None
             os.write(2, b"stopping; a second signal exits at once\n")
         stop()
 
-    def second(*_: object) -> None:
-        abort()
-        os._exit(1)
+    def second(number: int, _: object) -> None:
+        if number in (signal.SIGINT, signal.SIGTERM):  # a closing terminal sends SIGHUP twice: by its shell, and itself
+            abort()
+            os._exit(1)
 
     _handle(first)
 
@@ -30,6 +32,13 @@ def ignore() -> None:
     _handle(lambda *_: None)
 
 
+def interrupt() -> None:
+    """Each signal raises KeyboardInterrupt, for a command that has nothing to save."""
+    _handle(signal.default_int_handler)
+
+
 def _handle(handler: Callable[..., None]) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup has it ignored
+        signal.signal(signal.SIGHUP, handler)

@@ -21,6 +21,7 @@ from torch import distributed
 
 from swarm.errors import SwarmError, UsageError
 from swarm.parallel.group import TIMEOUT, is_joined, is_loss_of_a_rank
+from swarm.terminal import drop_unwritable_output
 
 T = TypeVar("T")
 
@@ -77,7 +78,7 @@ class _Ranks:
                 arguments = fn, theirs, self.store, rank, size, backend
                 process = multiprocessing.get_context("spawn").Process(target=_rank, args=arguments)
                 try:
-                    with _deaf_to_ctrl_c():
+                    with _deaf_to_the_terminal():
                         process.start()
                 except (pickle.PicklingError, AttributeError, TypeError) as error:
                     raise UsageError(
@@ -153,6 +154,9 @@ class _Ranks:
 
 def _rank(fn: Callable[[int], object], pipe: Connection, store: str, rank: int, size: int, backend: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the caller to act on
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # and so is a terminal that closes
+    drop_unwritable_output()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     pipe.send_bytes(pickle.dumps((None, None)))
     try:
@@ -171,13 +175,13 @@ def _rank(fn: Callable[[int], object], pipe: Connection, store: str, rank: int, 
 
 
 @contextmanager
-def _deaf_to_ctrl_c() -> Iterator[None]:
-    """A child inherits this, and so does not hear it during its imports. For us it is only put off."""
+def _deaf_to_the_terminal() -> Iterator[None]:
+    """A child inherits this, and so hears no Ctrl-C or hangup during its imports. For us they are only put off."""
     if sys.platform == "win32":
         yield
         return
     resource_tracker.ensure_running()  # its start would unblock the signal
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGHUP])
     try:
         yield
     finally:
