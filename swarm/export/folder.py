@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import stat
 from pathlib import Path
 from typing import Any
 
@@ -39,16 +40,30 @@ def export(run: RunDir, out: Path, merge: bool = False, step: int | None = None,
         draft.mkdir(parents=True)
         written = _save_model(model, draft, merge, DTYPES[dtype] if dtype else None)
         _save_tokenizer(model, draft)
+        _even_out_modes(draft)
         if out.exists():  # somebody may be standing in it
             for entry in list(draft.iterdir()):
                 shutil.move(entry, out)
+            files.sync_within(out)  # after the move, which is a copy if `out` is a mount point
         else:
+            files.sync_within(draft)
             files.publish(draft, out)
     except (OSError, safetensors.SafetensorError) as error:
         raise SwarmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return written
+
+
+def _even_out_modes(folder: Path) -> None:
+    """safetensors makes files that only their owner can read. Each gets the mode that the umask gives a new file."""
+    probe = folder / ".mode"  # asking for the umask would change it, for every thread
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    for file in filter(Path.is_file, folder.rglob("*")):
+        if file.stat().st_mode != mode:  # a file system without modes may refuse chmod
+            file.chmod(stat.S_IMODE(mode))
 
 
 def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype | None) -> str:
