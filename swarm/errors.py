@@ -1,6 +1,14 @@
 """Failures that swarm explains in one plain message. Any other exception is a bug, ours or the task's."""
 
+import errno
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from swarm.redaction import holds_key, redact
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class SwarmError(Exception):
@@ -42,6 +50,32 @@ def refuse_key(value: object, place: str) -> None:
             f"{place} cannot be a join string (it is not shown, since it holds a key): "
             "a join string is the first argument of swarm worker, swarm doctor and swarm status"
         )
+
+
+@contextmanager
+def explaining_a_full_disk(failure: str, way_out: str) -> Iterator[None]:
+    """Any write may be the one that finds the disk full, among them those of libraries while they are imported."""
+    try:
+        yield
+    except SwarmError:
+        raise
+    except Exception as error:
+        if cause := _lack_of_room(error):
+            raise SwarmError(f"{failure}: {cause}; {way_out}") from None
+        raise
+
+
+def _lack_of_room(error: Exception) -> str | None:
+    for number in _NO_ROOM:  # tokenizers and safetensors give no errno, only its text
+        if getattr(error, "errno", None) == number or os.strerror(number) in str(error):
+            file = getattr(error, "filename", None)
+            return os.strerror(number) + (f" ({file})" if file else "")
+    if isinstance(error, FileNotFoundError):
+        try:
+            tempfile.gettempdir()
+        except FileNotFoundError:
+            return "no temporary folder can be written, so the disk is probably full (TMPDIR can name another)"
+    return None
 
 
 def listed(names: list[str]) -> str:

@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from swarm.errors import UsageError
@@ -30,6 +30,24 @@ class _Console(logging.Handler):
             self.handleError(record)
 
 
+class _File(logging.FileHandler):
+    """A full disk costs lines of the log and one warning, where logging would print a traceback for each line."""
+
+    _has_warned = False
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+        elif not self._has_warned:
+            self._has_warned = True
+            with suppress(OSError):
+                print(f"warning: cannot write the log file {self.baseFilename}: {error.strerror}", file=sys.stderr)
+
+    def close(self) -> None:
+        with suppress(OSError):  # from the lines that are still buffered
+            super().close()
+
+
 @contextmanager
 def logging_to(level: str, file: str | None = None) -> Iterator[None]:
     """The console gets the log only if the application has not set up logging itself."""
@@ -50,8 +68,10 @@ def logging_to(level: str, file: str | None = None) -> Iterator[None]:
 def _file_handler(path: Path) -> logging.Handler:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+        handler = _File(path, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
-        raise UsageError(f"cannot write the log file {path}: {error.strerror}") from None
+        raise UsageError(
+            f"cannot write the log file {path}: {error.strerror}; mend that, or give another --log-file"
+        ) from None
     handler.setFormatter(_Redacting("%(asctime)s %(levelname)s %(message)s"))
     return handler

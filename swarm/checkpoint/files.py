@@ -1,5 +1,6 @@
 """Writing so that a crash leaves either the old or the new, and reading with plain errors."""
 
+import errno
 import os
 import sys
 import time
@@ -34,13 +35,17 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         sync_descriptor(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot sync a directory. A file that cannot be synced is still an error.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP)):
+            raise
     finally:
         os.close(descriptor)
 
 
 def sync_within(folder: Path) -> None:
-    for file in filter(Path.is_file, folder.rglob("*")):
-        sync(file)
+    for entry in (*folder.rglob("*"), folder):
+        sync(entry)
 
 
 def sync_descriptor(descriptor: int) -> None:
@@ -76,9 +81,12 @@ def draft_of(path: Path) -> Path:
 def write_bytes(path: Path, content: bytes, private: bool = False) -> None:
     draft = draft_of(path)
     draft.unlink(missing_ok=True)
-    with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
-        file.write(content)
-    publish(draft, path)
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if private else 0o666)) as file:
+            file.write(content)
+        publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: msgspec.Struct | Mapping[str, object], private: bool = False) -> None:

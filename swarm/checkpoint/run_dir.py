@@ -81,7 +81,9 @@ class RunDir:
                 f"another coordinator is running on {self.path}: stop it, or use another --run-dir"
             ) from None
         except OSError as error:
-            raise UsageError(f"cannot use {self.path} as a run directory: {error.strerror}") from None
+            raise UsageError(
+                f"cannot use {self.path} as a run directory: {error.strerror}; mend that, or give another --run-dir"
+            ) from None
 
     def release(self) -> None:
         self._lock.release()

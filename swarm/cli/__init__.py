@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from swarm.cli.parser import build_parser
-from swarm.errors import SwarmError
+from swarm.errors import SwarmError, explaining_a_full_disk
 from swarm.importing import uncollected
 from swarm.redaction import redact
 
@@ -20,9 +20,10 @@ def main(command: str | None = None) -> NoReturn:
     module, _, function = arguments.pop("action").partition(":")
     atexit.register(gc.freeze)  # or the exit would search all of torch for garbage
     try:
-        with uncollected():
-            action = getattr(import_module(f"swarm.cli.{module}"), function)
-        action(**arguments)
+        with explaining_a_full_disk("cannot go on", "free some space, and give the same command again"):
+            with uncollected():
+                action = getattr(import_module(f"swarm.cli.{module}"), function)
+            action(**arguments)
     except SwarmError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -17,7 +17,7 @@ from swarm.coordinator.meter import Meter
 from swarm.coordinator.ranks.crew import Crew
 from swarm.coordinator.state import GlobalState
 from swarm.data.hf_tokenizer import HfTokenizer
-from swarm.errors import UsageError
+from swarm.errors import SwarmError, UsageError
 from swarm.task import Task
 from swarm.tasks import starting
 from swarm.tasks.job import Job
@@ -30,6 +30,8 @@ def recover(
 ) -> tuple[GlobalState, History, Path | None]:
     """The state, the latest commits for workers that return, and the checkpoint that is the run's newest."""
     path = shelf.newest_whole(run, set_aside=True)
+    shelf.remove_drafts(run)  # what a kill left half written may be what fills the disk
+    files.draft_of(run.final_model).unlink(missing_ok=True)
     checkpoint = store.load(path) if path else None
     if checkpoint and not checkpoint.record.progress.version and not any(journal.entries_after(0)):
         run.final_model.unlink(missing_ok=True)  # nothing was trained, so anything may change
@@ -58,11 +60,12 @@ def recover(
         log.info("resuming at step %d of %d", state.step, state.plan.optimization.steps)
     if path is None and (state.mode.journalled or config.resume_from):  # the journal needs something to apply to
         path = run.checkpoints / f"step_{state.step}"
-        store.save(state.capture(Meter(state.progress).totals()), path)
+        try:
+            store.save(state.capture(Meter(state.progress).totals()), path)
+        except SwarmError as error:
+            raise SwarmError(f"{error}; mend that and start again") from None
     record = RunRecord(settings=stored_settings(config), steps=state.plan.optimization.steps, recipe=state.job.recipe)
     files.write_json(run.record_file, record)
-    for outdated in (run.summary_file, run.status_file):
-        outdated.unlink(missing_ok=True)
     return state, history, path
 
 

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from swarm.checkpoint import files, shelf, store, tensors
@@ -55,6 +56,8 @@ class Saver:
             tensors.write(files.draft_of(path), self._state.master.state_dict(), self._state.job.recipe)
             files.publish(files.draft_of(path), path)
         except OSError as error:
+            with suppress(OSError):  # half of a model would keep the disk full
+                files.draft_of(path).unlink()
             raise SwarmError(f"cannot write {path}: {error.strerror or error}") from None
 
     def close(self) -> None:

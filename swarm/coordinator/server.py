@@ -35,7 +35,7 @@ from swarm.coordinator.saving import Saver
 from swarm.coordinator.shell import Shell
 from swarm.coordinator.validating import Validator
 from swarm.coordinator.watchers import Watchers
-from swarm.errors import SwarmError, UsageError
+from swarm.errors import SwarmError, UsageError, explaining_a_full_disk
 from swarm.events import Event, RunState, Status, Summary
 from swarm.logs import logging_to
 from swarm.monitor import words
@@ -47,6 +47,7 @@ log = logging.getLogger(__name__)
 _TICK_S = 0.02
 _FAREWELL_S = 3.0  # how long workers get to acknowledge the end
 _LAST_DOWNLOAD_S = 60.0  # and followers to receive the last version
+_MAKE_ROOM = "what it has stored is whole: free some space, or move it to another disk, and start again to resume"
 
 T = TypeVar("T")
 
@@ -73,7 +74,7 @@ class Server:
         self._error: BaseException | None = None
         self._summary: Summary | None = None
         self.run = RunDir(config.run_dir)
-        with ExitStack() as resources:
+        with explaining_a_full_disk(f"cannot start the run in {self.run.path}", _MAKE_ROOM), ExitStack() as resources:
             self._crew = resources.enter_context(Crew(group)) if group else None
             self._open(task, config, start_workers, resources)
             self._resources = resources.pop_all()
@@ -179,6 +180,8 @@ class Server:
             self.endpoint.publish()
         else:
             log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
+        for outdated in (self.run.summary_file, self.run.status_file):  # last, so that a start that fails keeps them
+            outdated.unlink(missing_ok=True)
 
     def _emit(self, event: Event) -> None:
         self.watchers.emit(event)
@@ -222,7 +225,7 @@ class Server:
 
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, OSError):
-            error = SwarmError(f"the run in {self.run.path} failed: {error}")
+            error = SwarmError(f"the run in {self.run.path} failed: {error}; mend that and start again to resume")
         self._error, self._outcome = self._error or error, "failed"
 
     def _live(self) -> None:
@@ -275,8 +278,11 @@ class Server:
     def _write_results(self, saving: Future[Path] | None) -> float | None:
         if saving is None:
             return None
-        saving.result()
-        self._saver.write_final_model()
+        try:
+            saving.result()
+            self._saver.write_final_model()
+        except SwarmError as error:
+            raise SwarmError(f"{error}; mend that and start again to resume") from None
         return self._validator.validate_last()
 
     def _serve(self, done: Callable[[], bool]) -> None:

@@ -1,7 +1,9 @@
 """Attaching the timeline, TensorBoard and the dashboard to a run."""
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
+from pathlib import Path
 
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import Config
@@ -10,6 +12,8 @@ from swarm.events import CommitEvent, Event, Status
 from swarm.monitor import board
 from swarm.monitor.dashboard import Dashboard
 from swarm.monitor.timeline import timeline
+
+log = logging.getLogger(__name__)
 
 
 class Watchers:
@@ -31,7 +35,7 @@ class Watchers:
         resources.callback(self._listeners.close)
 
     def start(self, progress: CommitEvent, status: Callable[[], Status]) -> None:
-        self._listeners.add_for_all(timeline(self._run, progress))
+        self._listeners.add_for_all(_despite_the_disk(timeline(self._run, progress), self._run.events_file))
         if self._config.tensorboard:
             self._listeners.add_for_all(writer := board.Board(self._run, progress))
             self._open.callback(writer.close)
@@ -40,3 +44,15 @@ class Watchers:
 
     def emit(self, event: Event) -> None:
         self._listeners.emit(event)
+
+
+def _despite_the_disk(write: Callable[[Event], None], path: Path) -> Callable[[Event], None]:
+    """A full disk is no bug, so it gets a warning where another failure of a listener gets a traceback."""
+
+    def listen(event: Event) -> None:
+        try:
+            write(event)
+        except OSError as error:
+            log.warning("cannot add a line to %s: %s", path, error.strerror)
+
+    return listen

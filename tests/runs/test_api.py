@@ -105,7 +105,8 @@ def test_ctrl_c_during_a_resume_that_closes_a_round_tears_no_commit(fleet, monke
     interrupted, append = threading.Event(), Journal.append
 
     def append_after_ctrl_c(*given):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if not interrupted.is_set():
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
         assert interrupted.wait(PATIENCE_S)
         append(*given)
 
