@@ -161,8 +161,9 @@ def _usual_pairs(names: list[str]) -> list[Columns]:
         Columns(prompt, reply)
         for usual, replies in _PAIRS.items()
         for prompt in names
+        if folded(prompt) == usual
         for reply in names
-        if folded(prompt) == usual and folded(reply) in replies
+        if folded(reply) in replies
     ]
 
 
@@ -190,9 +191,14 @@ def _wordy(names: list[str], rows: Sample) -> list[str]:
 
 
 def _has_words(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_has_words, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and bool(_WORDS.search(value))
+    """Without recursion, since a column that is not read may be nested beyond the limit."""
+    unseen = [value]
+    while unseen:
+        if isinstance(each := unseen.pop(), dict | list):
+            unseen += each.values() if isinstance(each, dict) else each
+        elif isinstance(each, str) and _WORDS.search(each):
+            return True
+    return False
 
 
 def _listed(names: Iterable[str]) -> str:

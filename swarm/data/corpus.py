@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swarm.bus.messages import Payload
+from swarm.data.order import check_lease_fits
 from swarm.data.tokenizers import Tokens
+
+TENSOR_BYTES = 400  # the least that a tensor takes beside its values
 
 
 def built_in_text() -> str:
@@ -52,6 +55,7 @@ class Windows:
 
     @staticmethod
     def unpack(payload: Payload, dtype: np.dtype[Any], context: int) -> list[Tensor]:
+        check_lease_fits(len(payload) // (dtype.itemsize * (context + 1)), TENSOR_BYTES + 8 * (context + 1))
         return list(torch.from_numpy(np.frombuffer(payload, dtype).astype(np.int64)).view(-1, context + 1))
 
     def _raw(self, index: int) -> Tokens:
@@ -94,8 +98,9 @@ class Conversations:
 
     @staticmethod
     def unpack(payload: Payload, dtype: np.dtype[Any], context: int) -> list[Tensor]:
-        samples = []
-        for raw, bits in msgspec.msgpack.decode(payload, type=list[tuple[bytes, bytes]]):
+        samples, packed = [], msgspec.msgpack.decode(payload, type=list[tuple[bytes, bytes]])
+        check_lease_fits(len(packed), TENSOR_BYTES)
+        for raw, bits in packed:
             tokens = np.frombuffer(raw, dtype)
             samples.append(_marked(tokens, np.unpackbits(np.frombuffer(bits, np.uint8), count=len(tokens)) > 0))
         return samples

@@ -8,35 +8,36 @@ import csv
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from swarm.data import columns
 from swarm.data.columns import SAMPLED_ROWS, Chooser, Row, Wanted
 from swarm.data.opening import Advance
 from swarm.data.text_files import read_lines
 from swarm.errors import UsageError
+from swarm.limits import MAX_ROW, check_first_rows, long_row
 
 log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\0"  # the text has none, so each row is one cell
-_MAX_CELL = 2**27  # characters; a quote that is never closed must not take all memory
 _HEADING = re.compile(r"(?![\d\s.+-]+$)[\w .#()/:%-]{0,40}(?<![.])")
+
+_Row = TypeVar("_Row")
 
 
 def csv_rows(path: Path, wanted: Wanted, choose: Chooser, advance: Advance) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), _MAX_CELL))
-    lines = (line.lstrip("\ufeff") for line in read_lines(path, advance))  # joined files keep their marks
-    head: list[str] = []
-    while not any(line.strip() for line in head):
-        if not (more := list(itertools.islice(lines, SAMPLED_ROWS))):
-            return
-        head += more
-    start, delimiter = _find_header(path, head, wanted)
-    rows = _rows(path, itertools.chain(head[start:], lines), start, _dialect(head[start:], delimiter))
-    (_, header), first = next(rows, (0, [""])), list(itertools.islice(rows, SAMPLED_ROWS))
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW + 1))
+    lines, above = read_lines(path, advance), 0
+    while (head := _first(path, lines, len)) and all(line.isspace() for line in head):
+        above += len(head)
+    if not head:
+        return
+    start, delimiter = _find_header(path, head, above, wanted)
+    rows = _rows(path, itertools.chain(head[start:], lines), above + start, _dialect(head[start:], delimiter))
+    (_, header), first = next(rows, (0, [""])), _first(path, rows, lambda row: sum(map(len, row[1])) + len(row[1]))
     chosen = choose(header, [dict(zip(header, row, strict=False)) for _, row in first])
     width = max(count for count, name in enumerate(header, 1) if name or name in chosen.required)
     for line, row in itertools.chain(first, rows):
@@ -49,21 +50,31 @@ def csv_rows(path: Path, wanted: Wanted, choose: Chooser, advance: Advance) -> I
             yield Row(f"line {line}", chosen, dict(zip(header, row, strict=False)))
 
 
-def _find_header(path: Path, head: list[str], wanted: Wanted) -> tuple[int, str]:
+def _first(path: Path, rows: Iterator[_Row], length: Callable[[_Row], int]) -> list[_Row]:
+    first, characters = [], 0
+    for row in itertools.islice(rows, SAMPLED_ROWS):
+        first.append(row)
+        check_first_rows(path, characters := characters + length(row))
+    return first
+
+
+def _find_header(path: Path, head: list[str], above: int, wanted: Wanted) -> tuple[int, str]:
     """Its index and its delimiter: the first line, or one below a title that names the column."""
-    splits = [(index, *_split(line)) for index, line in enumerate(head) if not re.fullmatch(r"sep=.\s*|\W*", line)]
-    for index, delimiter, names in splits:
-        above = csv.reader(head[splits[0][0] : index], delimiter=delimiter)
-        if columns.is_header(names, wanted) and all(_filled(row) < max(2, _filled(names)) for row in above):
-            if index > splits[0][0]:
-                log.warning("%s: the header is on line %d, and what is above it is passed over", path, index + 1)
+    worded = [index for index, line in enumerate(head) if not re.fullmatch(r"sep=.\s*|\W*", line)]
+    for index in worded:
+        delimiter, names = _split(head[index])
+        title = csv.reader(head[worded[0] : index], delimiter=delimiter)
+        if columns.is_header(names, wanted) and all(_filled(row) < max(2, _filled(names)) for row in title):
+            if index > worded[0]:
+                line = above + index + 1
+                log.warning("%s: the header is on line %d, and what is above it is passed over", path, line)
             return index, delimiter
-        if '"' in head[index] or index > splits[0][0] + 5:  # below, a line may be the inside of a cell
+        if '"' in head[index] or index > worded[0] + 5:  # below, a line may be the inside of a cell
             break
-    index, delimiter, names = splits[0] if splits else (0, ",", [])
+    index, (delimiter, names) = (worded[0], _split(head[worded[0]])) if worded else (0, (",", []))
     if not wanted and (len(names) < 2 or not all(map(_HEADING.fullmatch, names))):
         raise UsageError(
-            f"{path}, line {index + 1}: {head[index].strip()!r:.80} may not be a header. "
+            f"{path}, line {above + index + 1}: {head[index].strip()[:80]!r:.80} may not be a header. "
             "If it is, name what to read with --text-column, or with --prompt-column and --reply-column; "
             "if not, add one that calls the column `text`"
         )
@@ -71,7 +82,7 @@ def _find_header(path: Path, head: list[str], wanted: Wanted) -> tuple[int, str]
 
 
 def _split(line: str) -> tuple[str, list[str]]:
-    ways = [(each, next(csv.reader([line], delimiter=each))) for each in _NO_DELIMITER + _DELIMITERS]
+    ways = ((each, next(csv.reader([line], delimiter=each))) for each in _NO_DELIMITER + _DELIMITERS)
     return max(ways, key=lambda way: len(way[1]))
 
 
@@ -94,14 +105,25 @@ def _dialect(head: list[str], delimiter: str) -> dict[str, Any]:
 
 
 def _rows(path: Path, lines: Iterable[str], above: int, dialect: dict[str, Any]) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(lines, **dialect), above + 1
+    line, length = above + 1, 0  # of the row that is being read
+
+    def within_limit() -> Iterator[str]:
+        """A row may run over many lines, and a quote that is never closed must not take all memory."""
+        nonlocal length
+        for text in lines:
+            length += len(text)
+            if length - text.endswith("\n") > MAX_ROW:
+                raise UsageError(f"{long_row(f'{path}, line {line}')}. If it is not that long, close its quote")
+            yield text
+
+    reader = csv.reader(within_limit(), **dialect)
     try:
         for row in reader:
             if dialect["delimiter"] == "\t" and any(_holds_rows(cell, len(row)) for cell in row):
                 raise csv.Error("the cell runs over whole rows")
             if _filled(row):
                 yield line, row
-            line = above + reader.line_num + 1
+            line, length = above + reader.line_num + 1, 0
     except csv.Error as error:
         raise UsageError(
             f"{path}, line {line}: a quote in this row is not closed, or not doubled inside a quoted cell ({error})"

@@ -15,6 +15,7 @@ from swarm.data.messages import (
     KNOWN_ROLES,
     Message,
     are_messages,
+    check_length,
     folded,
     is_blank,
     parsed,
@@ -27,6 +28,7 @@ from swarm.data.opening import Advance
 from swarm.data.sources import kind_of
 from swarm.data.text_files import read_pieces
 from swarm.errors import UsageError
+from swarm.limits import check_nesting
 
 _ROWS = re.compile(r'\{".*\}\n\{"')
 _PARAGRAPH = "\n\n"
@@ -61,6 +63,9 @@ def read_documents(paths: Iterable[Path], wanted: Wanted, notes: Notes, advance:
         is_arrow = kind_of(path) in ("parquet", "arrow")
         for row in rows or ():
             place = f"{path}, {row.place}"
+            for name, cell in row.cells.items():
+                if isinstance(cell, dict | list) and row.columns.reads(name):
+                    check_nesting(cell, f"{place}: {repr(name) if name else 'the row'}")
             if is_arrow:
                 row = row._replace(cells={name: _without_nulls(cell) for name, cell in row.cells.items()})
             try:
@@ -149,6 +154,7 @@ def _from_row(place: str, row: Row, notes: Notes) -> Document | None:
     if any(message["role"] not in KNOWN_ROLES for message in messages):
         notes.add("conversations with a role other than system, user, assistant or tool, which is not learnt", place)
     variables = _variables(others)
+    check_length(messages, variables)
     return Conversation(place, messages, variables, plain) if messages else None
 
 

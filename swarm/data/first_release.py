@@ -64,7 +64,7 @@ def _documents(paths: Iterable[Path], wanted: str | None, notes: Notes, advance:
         for place, (column, _), cells in rows or ():
             try:
                 yield from _from_cell(f"{path}, {place}", column, cells[column])
-            except (ValueError, TypeError, KeyError, AttributeError):
+            except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 raise UsageError(f"{path}, {place}: this is neither text nor a list of messages") from None
 
 

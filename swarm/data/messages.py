@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from swarm.errors import UsageError
+from swarm.limits import MAX_CONVERSATION, MAX_MESSAGES, check_nesting, too_deep
 
 Message = dict[str, Any]
 
@@ -62,10 +63,32 @@ def parsed(value: object, what: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
+        found = json.loads(value)
+    except RecursionError:
+        raise too_deep(f"the JSON of {what}") from None
+    except ValueError as error:
         cause = "as Python prints them; write them with json.dumps" if _PYTHON_REPR.match(value) else error
         raise UsageError(f"{what} are not JSON ({cause})") from None
+    check_nesting(found, f"the JSON of {what}")
+    return found
+
+
+def check_length(messages: list[Message], variables: Mapping[str, Any]) -> None:
+    """A conversation is rendered and tokenised whole, however little of it --context keeps."""
+    characters = 0
+    unseen: list[object] = [messages, variables]
+    while unseen:
+        if isinstance(each := unseen.pop(), dict):
+            unseen += [value for key, value in each.items() if key not in REASONING[1:]]  # those repeat the first
+        elif isinstance(each, list):
+            unseen += each
+        elif isinstance(each, str):
+            characters += len(each)
+    for count, unit, limit in ((len(messages), "messages", MAX_MESSAGES), (characters, "characters", MAX_CONVERSATION)):
+        if count > limit:
+            raise UsageError(
+                f"the conversation has {count:,} {unit}, and the limit is {limit:,}: split it into several"
+            )
 
 
 def plain_text(text: str) -> str:

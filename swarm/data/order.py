@@ -7,13 +7,18 @@ repeated until it lands inside the data set.
 import numpy as np
 from numpy.typing import NDArray
 
+from swarm import memory
 from swarm.bus.messages import Ranges
 
+INDEX_BYTES = 64  # the least that `sample_indices` takes for each position
+
+_LARGE_LEASE = 2**26  # bytes; a smaller one is not worth asking the system about its memory
 _ROUNDS = 6
 Words = NDArray[np.uint64]
 
 
 def sample_indices(positions: Ranges, size: int, seed: int) -> list[int]:
+    check_lease_fits(sum(stop - start for start, stop in positions), INDEX_BYTES)
     flat = np.concatenate([np.arange(start, stop, dtype=np.uint64) for start, stop in positions])
     epochs, indices = np.divmod(flat, np.uint64(size))
     keys = _mix(epochs + _mix(np.array([seed], dtype=np.uint64)))
@@ -23,6 +28,13 @@ def sample_indices(positions: Ranges, size: int, seed: int) -> list[int]:
         indices[outside] = _shuffle(indices[outside], keys[outside], half_bits)
         outside = outside[indices[outside] >= np.uint64(size)]
     return [int(index) for index in indices]
+
+
+def check_lease_fits(samples: int, sample_bytes: float) -> None:
+    """The start of a run checks only the coordinator's machine, and a worker may have less."""
+    if (needed := samples * sample_bytes) > _LARGE_LEASE:
+        way_out = "resume the run with a smaller --batch-size or fewer --local-steps"
+        memory.require(f"a lease of {samples:,} samples", way_out, needed)
 
 
 def _shuffle(values: Words, keys: Words, half_bits: int) -> Words:

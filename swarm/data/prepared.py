@@ -153,6 +153,11 @@ def _entry(
                 return draft.rename(place), about
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
+    except MemoryError:
+        others = f" or one of the {len(paths) - 1} other files" * (len(paths) > 1)
+        raise UsageError(
+            f"a row of {paths[0]}{others} is too large for this machine's memory: split it into several rows"
+        ) from None
     except OSError as error:
         raise SwarmError(
             f"cannot keep the tokens in {draft.parent}: {error.strerror or error}; "

@@ -12,6 +12,7 @@ from typing import Literal, TypeVar
 import msgspec
 
 from swarm.errors import UsageError
+from swarm.limits import check_file_size, too_deep
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,11 @@ def split_weight(given: str) -> tuple[str, Fraction | None]:
     match = _WEIGHTED.fullmatch(given)
     if not match or os.path.exists(path := os.path.expanduser(given)) or glob.glob(path, recursive=True):
         return given, None
-    if (weight := Fraction(match[2])) <= 0:
+    try:
+        weight = Fraction(match[2])
+    except ValueError:  # Python refuses to read such an integer
+        raise UsageError(f"the weight of {match[1]} has {len(match[2]):,} digits: give a short number") from None
+    if weight <= 0:
         raise UsageError(f"the weight in {given} must be above 0; to train without {match[1]}, leave it out")
     return match[1], weight
 
@@ -155,7 +160,10 @@ def _saved_split(folder: Path, use: Use) -> Path:
 
 
 def _read_index(file: Path, kind: type[_Index]) -> _Index:
+    check_file_size(file)
     try:
         return msgspec.json.decode(file.read_bytes(), type=kind)
+    except RecursionError:
+        raise too_deep(str(file)) from None
     except (OSError, msgspec.MsgspecError) as error:
         raise UsageError(f"{file} is not as save_to_disk writes it: {error}") from None

@@ -1,7 +1,6 @@
 """The rows of a JSON, Parquet or Arrow file."""
 
 import itertools
-import json
 import os
 import shutil
 import tempfile
@@ -12,10 +11,11 @@ from typing import IO, Any
 
 from swarm import extras
 from swarm.data.columns import SAMPLED_ROWS, Chooser, Columns, Row
+from swarm.data.json_files import json_values
 from swarm.data.opening import Advance, is_compressed, opened
 from swarm.data.sources import kind_of
-from swarm.data.text_files import read_lines
 from swarm.errors import UsageError
+from swarm.limits import check_first_rows
 
 _BATCH_ROWS = 256
 _ARROW_FILE = b"ARROW1"  # the stream format, which `datasets` writes, has no such mark
@@ -25,37 +25,17 @@ _Done = Callable[[float], object]  # hears of each part of the file that has bee
 
 
 def json_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
-    rows = _json_values(path, advance)
-    first = list(itertools.islice(rows, SAMPLED_ROWS))
-    sampled = [row for _, row in first if isinstance(row, dict)]
+    rows, first, characters = json_values(path, advance), [], 0
+    for value in itertools.islice(rows, SAMPLED_ROWS):
+        first.append(value)
+        check_first_rows(path, characters := characters + value.characters)
+    sampled = [row for _, row, _ in first if isinstance(row, dict)]
     names = list({name: None for row in sampled for name in row})
     chosen = choose(names, sampled) if names else Columns("text")
-    for place, row in itertools.chain(first, rows):
+    for place, row, _ in itertools.chain(first, rows):
         for name in (name for name in chosen.required if isinstance(row, dict) and name not in row):
             raise UsageError(f"{path}, {place}: there is no {name!r} in this row")
         yield Row(place, chosen, row) if isinstance(row, dict) else Row(place, _BARE, {"": row})
-
-
-def _json_values(path: Path, advance: Advance) -> Iterator[tuple[str, object]]:
-    """A value on each line, or one array, which is read whole. Joined files keep their byte-order marks."""
-    lines, ahead = itertools.tee(enumerate((line.lstrip("\ufeff") for line in read_lines(path, advance)), 1))
-    first, second, *_ = *itertools.islice(filter(None, (line.strip() for _, line in ahead)), 2), "", ""
-    del ahead  # or it would keep every line
-    if first.startswith("[") and not (first.endswith("]") and second.startswith("[")):  # or each line is a list
-        rows = _parse(path, 1, "".join(line for _, line in lines))
-        yield from ((f"row {index}", row) for index, row in enumerate(rows, 1))
-    else:
-        yield from ((f"line {number}", _parse(path, number, line.strip())) for number, line in lines if line.strip())
-
-
-def _parse(path: Path, line: int, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        cause = f"line {line + error.lineno - 1}: this is not JSON ({error.msg.removesuffix(' at')})"
-    except (RecursionError, ValueError) as error:
-        cause = f"line {line}: this JSON cannot be read ({error})"
-    raise UsageError(f"{path}, {cause}; a file must have one whole row on each line, or one array of rows")
 
 
 def arrow_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
@@ -76,6 +56,8 @@ def arrow_rows(path: Path, choose: Chooser, advance: Advance) -> Iterator[Row]:
                     yield Row(f"row {number}", chosen, {n: cell.as_py() for n, cell in zip(names, cells, strict=True)})
     except UnicodeDecodeError:
         raise UsageError(f"{path}, row {number or 1}: the text is not UTF-8") from None
+    except MemoryError:  # pyarrow's is an ArrowException too
+        raise
     except (arrow.ArrowException, OSError) as error:
         raise UsageError(f"{path} is not a whole {'Parquet' if is_parquet else 'Arrow'} file: {error}") from None
 

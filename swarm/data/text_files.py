@@ -3,11 +3,12 @@
 import codecs
 import io
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 from swarm.data.opening import Advance, opened
 from swarm.errors import UsageError
+from swarm.limits import MAX_ROW, MAX_SETTINGS_FILE, long_row, too_large
 
 _PIECE = 2**16  # characters
 _BAD_BYTE = 0xDC00
@@ -27,14 +28,42 @@ def read_pieces(path: Path, advance: Advance = lambda count: None) -> Iterator[s
     return _read(path, advance, lambda file: file.read(_PIECE))
 
 
+def read_line_pieces(path: Path, advance: Advance = lambda count: None) -> Generator[str, None, None]:
+    """A table's lines, the long ones in several pieces. Joined files keep their byte-order marks, which this drops."""
+    starts_line = True
+    for piece in _read(path, advance, lambda file: file.readline(_PIECE)):
+        if piece := piece.lstrip("\ufeff") if starts_line else piece:
+            starts_line = piece[-1] == "\n"
+            yield piece
+
+
 def read_lines(path: Path, advance: Advance = lambda count: None) -> Iterator[str]:
-    return _read(path, advance, lambda file: file.readline())
+    """A table's lines. One that is too long is refused as soon as it passes the limit."""
+    pieces: list[str] = []
+    number, length = 1, 0
+    for piece in read_line_pieces(path, advance):
+        is_last = piece[-1] == "\n"
+        pieces.append(piece)
+        length += len(piece) - is_last
+        if length > MAX_ROW:
+            raise long_row(f"{path}, line {number}")
+        if is_last:
+            line, pieces, number, length = "".join(pieces), [], number + 1, 0
+            yield line
+    if pieces:
+        yield "".join(pieces)
 
 
 def read_text(path: Path) -> str:
-    if text := "".join(read_pieces(path)):
-        return text
-    raise UsageError(f"{path} is empty")
+    """The whole of a file of settings."""
+    pieces, length = [], 0
+    for piece in read_pieces(path):
+        pieces.append(piece)
+        if (length := length + len(piece)) > MAX_SETTINGS_FILE:
+            raise too_large(path)
+    if not pieces:
+        raise UsageError(f"{path} is empty")
+    return "".join(pieces)
 
 
 def _read(path: Path, advance: Advance, take: Callable[[io.TextIOWrapper], str]) -> Iterator[str]:

@@ -1,12 +1,13 @@
 """A placement as a user writes it: a list of `pieces` in TOML or JSON, whose names may be patterns."""
 
 import json
-import tomllib
+from collections import Counter
 from fnmatch import fnmatchcase
 from typing import Any
 
 import msgspec
 
+from swarm.limits import parse_toml, too_deep
 from swarm.sharding.placement import Piece, Placement, PlacementError, Shapes
 
 
@@ -25,15 +26,16 @@ def parse(text: str, shapes: Shapes, ranks: int) -> Placement:
 def _table(text: str) -> Any:
     is_json = text.lstrip().startswith("{")  # which no TOML does
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        return json.loads(text, object_pairs_hook=_without_repeats) if is_json else parse_toml(text)
+    except RecursionError:
+        raise PlacementError(str(too_deep("the file"))) from None
+    except ValueError as error:
         kind = "JSON" if is_json else "TOML (and JSON must begin with a brace)"
         raise PlacementError(f"not valid {kind}: {error}") from None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    keys = [key for key, _ in pairs]
-    for key in (key for key in keys if keys.count(key) > 1):
+    for key in (key for key, count in Counter(key for key, _ in pairs).items() if count > 1):
         raise ValueError(f"an object has {key!r} twice")
     return dict(pairs)
 

@@ -1,0 +1,49 @@
+"""How much memory this machine has, and the refusal of what cannot fit in it.
+
+Callers pass the least that the work can take, and swap counts as memory, so nothing is refused that would have run.
+"""
+
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from swarm.errors import UsageError
+
+PROCESS_BYTES = 100 * 10**6  # the least that a process with torch holds for itself
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def of_machine() -> int:
+    """Its RAM, or its container's share of that, and its swap."""
+    ram, swap = psutil.virtual_memory().total, 0
+    for file in _CONTAINER_LIMITS:
+        with suppress(OSError, ValueError):  # without a limit, the file is absent or says "max"
+            ram = min(ram, int(Path(file).read_bytes()))
+    with suppress(OSError, RuntimeError):  # Windows does not tell if its performance counters are off
+        swap = psutil.swap_memory().total
+    return int(ram + swap)
+
+
+def of_process() -> int:
+    """Less than the machine has if `ulimit -v` or `ulimit -d` says so."""
+    caps = [of_machine()]
+    if sys.platform == "linux":
+        import resource
+
+        caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    return min(cap for cap in caps if cap > 0)  # -1 stands for no limit
+
+
+def require(what: str, way_out: str, in_one_process: float, in_all: float = 0) -> None:
+    """`what` needs so many bytes in its largest process, and in all its processes together."""
+    for needed, there, holder in (
+        (max(in_one_process, in_all), of_machine(), "this machine has"),
+        (in_one_process, of_process(), "ulimit allows a process"),
+    ):
+        if needed > there:
+            raise UsageError(
+                f"{what} needs at least {needed / 1e9:,.1f} GB of memory, and {holder} {there / 1e9:,.1f} GB: {way_out}"
+            )
