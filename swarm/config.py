@@ -16,7 +16,8 @@ from msgspec import Meta
 from swarm.address import Address
 from swarm.codec.spec import CodecSpec
 from swarm.errors import UsageError
-from swarm.fields import Count, Fraction, Natural, NonNegative, Positive, convert, flag, option
+from swarm.fields import Count, Fraction, Natural, NonNegative, Positive, check_at_most, convert, flag, option, shown
+from swarm.limits import MAX_FACTOR, MAX_LAYERS, MAX_LORA_RANK
 from swarm.options import Options
 
 DASHBOARD = "127.0.0.1:8600"
@@ -195,6 +196,7 @@ class Config:
         checkpoint_interval(self)
         _check_names(self)
         _check_combinations(self)
+        _check_limits(self)
         _check_shape(self)
 
 
@@ -247,6 +249,14 @@ def _check_combinations(config: Config) -> None:
         raise UsageError("--optimizer lbfgs needs the whole batch's gradient at the newest weights: drop --quorum")
     if config.max_workers is not None and config.max_workers < config.min_workers:
         raise UsageError(f"--max-workers {config.max_workers} is below --min-workers {config.min_workers}")
+
+
+def _check_limits(config: Config) -> None:
+    """The model's size and the run's length depend on the data too, so the start of the run checks those."""
+    check_at_most("layers", config.layers, MAX_LAYERS)
+    check_at_most("lora_rank", config.lora_rank, MAX_LORA_RANK)
+    for name in ("lr", "min_lr", "outer_lr", "weight_decay", "z_loss", "lora_alpha"):
+        check_at_most(name, getattr(config, name), MAX_FACTOR)
 
 
 def _check_shape(config: Config) -> None:
@@ -336,7 +346,8 @@ def checkpoint_interval(config: Config) -> tuple[int | None, float | None]:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)([smh])", config.checkpoint_every)
     if not match or not float(match[1]):
         raise UsageError(
-            f"--checkpoint-every cannot be {config.checkpoint_every!r}: give steps, or a time such as 90s, 10m or 2h"
+            f"--checkpoint-every cannot be {shown(config.checkpoint_every)}: "
+            "give steps, or a time such as 90s, 10m or 2h"
         )
     return None, float(match[1]) * _SECONDS[match[2]]
 

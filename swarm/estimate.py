@@ -11,15 +11,19 @@ import numpy as np
 import psutil
 import torch
 
+from swarm import memory
 from swarm.bus.plan import Optimization
 from swarm.checkpoint import shelf
-from swarm.checkpoint.newest import read_weights
+from swarm.checkpoint.newest import Weights, read_weights
 from swarm.checkpoint.run_dir import RunDir
-from swarm.codec import Codec
+from swarm.codec import Codec, Layout
 from swarm.config import Config, checkpoint_interval, codecs, least_local_steps
 from swarm.coordinator import lbfgs_needs, preflight
+from swarm.coordinator.preflight import counted
 from swarm.data.order import sample_indices
 from swarm.errors import ModelChangedError, NonFiniteError
+from swarm.fields import Count, convert
+from swarm.models import hf
 from swarm.monitor import words
 from swarm.optim import inner
 from swarm.optim.lbfgs import Lbfgs
@@ -28,7 +32,7 @@ from swarm.options import Options
 from swarm.task import Task
 from swarm.tasks.job import Job
 from swarm.weights import frozen
-from swarm.weights.flat import FlatModel
+from swarm.weights.flat import CPU, FlatModel
 from swarm.worker import fitting, hardware
 from swarm.worker.backward import Backward, RepeatStepError
 from swarm.worker.learners import local_optimizer
@@ -45,6 +49,11 @@ _COPIES = {
 _BACKWARD_FACTOR = 2  # backward's temporaries, over what forward saves
 _TIMING_S = 2.0
 _REHEARSED_SAMPLES = 2  # enough for batch statistics
+_REHEARSAL_COPIES = 6  # of the trained weights, at the peak of a dry run's step on the CPU
+_GPU_REHEARSAL_COPIES = 2  # in host memory, beside a GPU
+_ENCODED_VALUES = 2**20  # from whose bytes those of a larger model are scaled
+_UNTIMED_ROUND_S = 10.0  # assumed for the journal's size where no step was timed; a large model's rounds take longer
+_YEAR_S = 365.25 * 24 * 3600
 
 
 class Estimate(NamedTuple):
@@ -55,7 +64,7 @@ class Estimate(NamedTuple):
     epochs: float
     workers: int
     device: str
-    micro_batch: int
+    micro_batch: int | None  # None, like the times, if the model is too large to take a step here
     coordinator_bytes: float
     worker_bytes: float
     disk_bytes: float
@@ -64,112 +73,199 @@ class Estimate(NamedTuple):
     join_bytes: int
     up_bytes: float  # of one worker in a round
     down_bytes: float
-    round_s: float
-    run_s: float
-    link_bits_per_s: float
+    round_s: float | None
+    run_s: float | None
+    link_bits_per_s: float | None
     overlaps: bool
 
     def __str__(self) -> str:
-        size, link = words.size, words.size(self.link_bits_per_s).replace("B", "bit/s")
-        round_time = f"{self.round_s:.2g} s" if self.round_s < 10 else words.duration(self.round_s)
+        size = words.size
+        passes = f"{self.epochs:.3g} {'pass' if f'{self.epochs:.3g}' == '1' else 'passes'}"
+        activations = f"with {counted(self.micro_batch, 'sample')} in a pass" if self.micro_batch else "and activations"
         lines = {
             "parameters": f"{self.trained:,} trained" + f", {self.frozen:,} frozen" * bool(self.frozen),
-            "length": f"{self.steps:,} steps: {self.epochs:.3g} passes over {self.samples:,} samples",
+            "length": f"{counted(self.steps, 'step')}: {passes} over {counted(self.samples, 'sample')}",
             "coordinator memory": f"about {size(self.coordinator_bytes)}",
-            "worker memory": f"about {size(self.worker_bytes)}, with {self.micro_batch} samples in a pass",
+            "worker memory": f"about {size(self.worker_bytes)}, {activations}",
             "disk": f"up to {size(self.disk_bytes)} for the run directory"
             + f", {size(self.token_bytes)} of tokens in the cache" * bool(self.token_bytes)
             + f", {size(self.kept_bytes)} in each worker's cache" * bool(self.kept_bytes),
             "a worker's first download": f"up to {size(self.join_bytes)}",
             "a worker's bytes a round": f"{size(self.up_bytes)} up, {size(self.down_bytes)} down",
-            "time": f"{round_time} a round and {words.duration(self.run_s)} in all, "
-            f"with {self.workers} worker{'s' * (self.workers != 1)} like this machine ({self.device})",
+        }
+        return "\n".join(f"{label:<28}{text}" for label, text in (lines | self._timings()).items())
+
+    def _timings(self) -> dict[str, str]:
+        if self.round_s is None or self.run_s is None or self.link_bits_per_s is None:
+            return {"time": "not measured: repeat the dry run on a machine that holds the model"}
+        link = words.size(self.link_bits_per_s).replace("B", "bit/s")
+        return {
+            "time": f"{_duration(self.round_s)} a round and {_duration(self.run_s)} in all, "
+            f"with {counted(self.workers, 'worker')} like this machine ({self.device})",
             "slowest link that keeps up": f"{link} for each worker, and {self.workers} times that for the coordinator"
             + "; on it, an exchange doubles the time of a round" * (not self.overlaps),
         }
-        return "\n".join(f"{label:<28}{text}" for label, text in lines.items())
+
+
+def _duration(seconds: float) -> str:
+    if seconds > 2 * _YEAR_S:
+        return f"{seconds / _YEAR_S:,.0f} years"
+    return f"{seconds:.2g} s" if seconds < 10 else words.duration(seconds)
+
+
+class _Model(NamedTuple):
+    """What the estimate needs to know of the model. Only `_measure` finds the figures that have defaults."""
+
+    trained: int
+    frozen: int
+    frozen_bytes: int  # on the coordinator
+    held_frozen_bytes: int  # on a worker
+    sent_frozen_bytes: int
+    up_bytes: float  # of a contribution
+    commit_bytes: float
+    buffer_bytes: int = 0
+    hook_bytes: int = 0
+    sample_s: float | None = None
+    sample_bytes: float = 0.0
+    per_pass: int | None = None
 
 
 def estimate(config: Config, workers: int, options: Options) -> Estimate:
     """For so many workers, each like this machine. It writes nothing but the cache of tokens."""
     workers, place = max(workers, config.min_workers), hardware.pick_devices(options.device)[0]
+    convert("workers", workers, Count)
     torch.set_num_threads(hardware.pick_threads(options.threads))
     run = RunDir(config.run_dir)
     stored = read_weights(run.path) if run.record_file.exists() and shelf.newest_whole(run) else None
     job = Job.build(None, config, stored.recipe, run.tokenizer, is_resume=True) if stored else Job.build(None, config)
     lbfgs_needs.check(config, job.task)
+    preflight.check_round(job, config, workers, workers_here=1)
     program_bytes = psutil.Process().memory_info().rss
     is_exact = all(spec.exact for spec in codecs(config))
     if options.ranks > 1:
         log.warning("the figures are for a worker of one rank that holds the whole model")
     options = dataclasses.replace(options, parallel=Options.parallel)
     options = fitting.fit_options(options, job.task, job.recipe, config.mode, is_exact, place)
+    model = _measure_or_count(job, config, options, place, stored, share=-(-config.batch_size // workers))
+
+    size, steps, is_delta = 4 * model.trained, job.steps(config), config.mode == "delta"
+    halved = [options.gradient_dtype, options.moment1_dtype, options.moment2_dtype].count("bf16")
+    round_steps = min(steps, least_local_steps(config)) if is_delta else 1
+    round_samples, rounds = round_steps * config.batch_size / workers, steps / round_steps
+    round_s = None if model.sample_s is None else model.sample_s * round_samples
+    probed = min(len(job.task.data), 256)
+    down = model.commit_bytes + round_samples * len(job.lease_payload(((0, probed),), config.seed)) / probed
+
+    copies, kept = _copies(config), config.keep_checkpoints + 1  # and the one being written
+    every_steps, every_s = checkpoint_interval(config)
+    between = every_steps / round_steps if every_steps else (every_s or 0) / (round_s or _UNTIMED_ROUND_S)
+    journal = model.commit_bytes * min(rounds, kept * between) if is_delta else 0
+    return Estimate(
+        trained=model.trained,
+        frozen=model.frozen,
+        samples=len(job.task.data),
+        steps=steps,
+        epochs=steps * config.batch_size / len(job.task.data),
+        workers=workers,
+        device=hardware.describe(place, torch.get_num_threads()).description,
+        micro_batch=model.per_pass,
+        coordinator_bytes=program_bytes
+        + (copies["coordinator"] + bool(config.eval_every)) * size
+        + model.frozen_bytes
+        + 2 * model.sent_frozen_bytes,
+        worker_bytes=program_bytes
+        + (copies["worker"] - halved / 2) * size
+        + model.held_frozen_bytes
+        + model.hook_bytes
+        + max(2 * model.sent_frozen_bytes, _BACKWARD_FACTOR * (model.per_pass or 0) * model.sample_bytes),
+        disk_bytes=kept * (copies["checkpoint"] * size + model.frozen_bytes) + 2 * size + model.frozen_bytes + journal,
+        token_bytes=job.text.data.nbytes if job.text and config.data else 0,
+        kept_bytes=model.sent_frozen_bytes,
+        join_bytes=size + model.buffer_bytes + model.sent_frozen_bytes,
+        up_bytes=model.up_bytes,
+        down_bytes=down,
+        round_s=round_s,
+        run_s=None if round_s is None else rounds * round_s,
+        link_bits_per_s=None if round_s is None else 8 * (model.up_bytes + down) / round_s,
+        overlaps=is_delta,
+    )
+
+
+def _measure_or_count(
+    job: Job, config: Config, options: Options, place: torch.device, stored: Weights | None, share: int
+) -> _Model:
+    """A model that is too large to take a step here is described from its shape, and is neither built nor fetched."""
+    if (size := job.model_size) is None:
+        return _measure(job, config, options, place, stored, share)
+    copies = _GPU_REHEARSAL_COPIES if hardware.has_own_memory(place) else _REHEARSAL_COPIES
+    room = min(memory.of_process() - psutil.Process().memory_info().rss, hardware.free_memory(CPU))
+    if 4 * (copies * size.trained + size.frozen) < room:
+        with suppress(MemoryError, torch.OutOfMemoryError):
+            return _measure(job, config, options, place, stored, share)
+    log.warning("this machine has too little free memory for a step of this model, so the figures come from its shape")
+    _check_settings(job, config, None)
+    assert job.recipe
+    is_narrow = job.recipe.hf is not None and hf.is_saved_in_16_bits(job.recipe.hf)
+    sampled = min(size.trained, _ENCODED_VALUES)
+    up, commit = (each * size.trained / sampled for each in _encoded_bytes(config, Layout([sampled])))
+    return _Model(
+        trained=size.trained,
+        frozen=size.frozen,
+        frozen_bytes=4 * size.frozen,
+        held_frozen_bytes=(2 if options.precision == "bf16" else 4) * size.frozen,
+        sent_frozen_bytes=(2 if is_narrow else 4) * size.frozen,
+        up_bytes=up,
+        commit_bytes=commit,
+    )
+
+
+def _measure(
+    job: Job, config: Config, options: Options, place: torch.device, stored: Weights | None, share: int
+) -> _Model:
     task, model = fitting.build_model(job.task, job.recipe, config.seed, place, options)
     if stored and job.recipe and job.recipe.hf:  # which is built blank for a resume
         model.load(stored.tensors, stored.source)
     job.check_model(model.module)
-    size, held_frozen = model.weights.nbytes, sum(each.nbytes for each in model.frozen.values())
-    frozen_bytes = sum(
-        math.prod(s.shape) * getattr(torch, s.dtype).itemsize for s in model.specs() if s.role == "frozen"
-    )
-    halved = [options.gradient_dtype, options.moment1_dtype, options.moment2_dtype].count("bf16")
     buffer_bytes = sum(each.nbytes for each in model.buffers().values())
-    frozen_wire = frozen.wire_bytes(model.frozen)
-    share = max(1, -(-config.batch_size // workers))
-    settings = preflight.optimization(
-        job, config, model, is_resumed=run.record_file.exists() or bool(config.resume_from)
-    )
-    preflight.report(job, config, model, settings)
-    steps, is_delta = settings.steps, config.mode == "delta"
+    sent_frozen_bytes = frozen.wire_bytes(model.frozen)
+    settings = _check_settings(job, config, model)
 
     log.info("taking one step and timing a few passes on %s", place)
     backward = Backward(task, model, dataclasses.replace(options, micro_batch=None, profile=False))
     hook_bytes = _rehearse(backward, config, settings, share)
     backward.micro_batch = options.micro_batch or backward.micro_batch
     sample_s, sample_bytes, per_pass = _time_passes(backward, share)
-
-    local_steps = least_local_steps(config)
-    round_steps = min(steps, local_steps) if is_delta else 1
-    round_samples = round_steps * config.batch_size / workers
-    round_s, rounds = sample_s * round_samples, steps / round_steps
-    noise = np.random.default_rng(0).standard_normal(model.layout.size, np.float32)
-    up, commit = (len(Codec(spec, model.layout).encode(noise)) + buffer_bytes for spec in codecs(config))
-    probed = min(len(job.task.data), 256)
-    down = commit + round_samples * len(job.lease_payload(((0, probed),), config.seed)) / probed
-
-    copies, kept = _copies(config), config.keep_checkpoints + 1  # and the one being written
-    every_steps, every_s = checkpoint_interval(config)
-    between = every_steps / round_steps if every_steps else (every_s or 0) / round_s
-    journal = commit * min(rounds, kept * between) if is_delta else 0
-    return Estimate(
+    up, commit = _encoded_bytes(config, model.layout)
+    return _Model(
         trained=model.layout.size,
         frozen=sum(each.numel() for each in model.frozen.values()),
-        samples=len(job.task.data),
-        steps=steps,
-        epochs=steps * config.batch_size / len(job.task.data),
-        workers=workers,
-        device=hardware.describe(place, torch.get_num_threads()).description,
-        micro_batch=per_pass,
-        coordinator_bytes=program_bytes
-        + (copies["coordinator"] + bool(config.eval_every)) * size
-        + frozen_bytes
-        + 2 * frozen_wire,
-        worker_bytes=program_bytes
-        + (copies["worker"] - halved / 2) * size
-        + held_frozen
-        + hook_bytes
-        + max(2 * frozen_wire, _BACKWARD_FACTOR * per_pass * sample_bytes),
-        disk_bytes=kept * (copies["checkpoint"] * size + frozen_bytes) + 2 * size + frozen_bytes + journal,
-        token_bytes=job.text.data.nbytes if job.text and config.data else 0,
-        kept_bytes=frozen_wire,
-        join_bytes=size + buffer_bytes + frozen_wire,
-        up_bytes=up,
-        down_bytes=down,
-        round_s=round_s,
-        run_s=rounds * round_s,
-        link_bits_per_s=8 * (up + down) / round_s,
-        overlaps=is_delta,
+        frozen_bytes=sum(
+            math.prod(s.shape) * getattr(torch, s.dtype).itemsize for s in model.specs() if s.role == "frozen"
+        ),
+        held_frozen_bytes=sum(each.nbytes for each in model.frozen.values()),
+        sent_frozen_bytes=sent_frozen_bytes,
+        up_bytes=up + buffer_bytes,
+        commit_bytes=commit + buffer_bytes,
+        buffer_bytes=buffer_bytes,
+        hook_bytes=hook_bytes,
+        sample_s=sample_s,
+        sample_bytes=sample_bytes,
+        per_pass=per_pass,
     )
+
+
+def _check_settings(job: Job, config: Config, model: FlatModel | None) -> Optimization:
+    """Gives the errors and warnings that a start would give."""
+    is_resumed = RunDir(config.run_dir).record_file.exists() or bool(config.resume_from)
+    settings = preflight.optimization(job, config, model, is_resumed)
+    preflight.report(job, config, model, settings)
+    return settings
+
+
+def _encoded_bytes(config: Config, layout: Layout) -> list[int]:
+    """Of noise, up and down."""
+    noise = np.random.default_rng(0).standard_normal(layout.size, np.float32)
+    return [len(Codec(spec, layout).encode(noise)) for spec in codecs(config)]
 
 
 def _copies(config: Config) -> dict[str, int]:

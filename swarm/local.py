@@ -2,6 +2,7 @@
 
 import dataclasses
 import multiprocessing
+import numbers
 import os
 import pickle  # only for its error: a Task reaches our own child processes as multiprocessing sends it
 import signal
@@ -15,12 +16,14 @@ from typing import Any
 
 import torch
 
+from swarm import memory
 from swarm.config import Config
 from swarm.coordinator.api import split_task
 from swarm.coordinator.server import Server
 from swarm.errors import SwarmError, UsageError
 from swarm.events import Summary
-from swarm.fields import flag
+from swarm.fields import flag, shown
+from swarm.limits import MAX_PROCESSES
 from swarm.options import Options
 from swarm.parallel.group import Group
 from swarm.task import Task
@@ -48,8 +51,7 @@ class LocalRun:
         self, task: Task | None, config: Config, workers: int, options: Options, group: Group | None = None
     ) -> None:
         """With a `group`, the coordinator is its rank 0."""
-        if workers < 0 or workers > (config.max_workers or workers):
-            raise UsageError(f"--workers cannot be {workers}: it must be from 0 to --max-workers")
+        _check_worker_count(workers, options.ranks, config.max_workers)
         devices = _devices(options.device, workers)
         threads = hardware.pick_threads(options.threads, workers * options.ranks)
         self.server = Server(task, config, workers, group)
@@ -121,6 +123,19 @@ class LocalRun:
             raise (UsageError if code == 2 else SwarmError)(
                 f"worker {name} exited with status {code}; see above for why"
             )
+
+
+def _check_worker_count(workers: int, ranks: int, max_workers: int | None) -> None:
+    if not isinstance(workers, numbers.Integral):
+        raise UsageError(f"--workers cannot be {shown(workers)}: it must be a whole number")
+    count = int(workers)
+    if count < 0 or count > (max_workers or count):
+        raise UsageError(f"--workers cannot be {shown(count)}: it must be from 0 to --max-workers")
+    asked = f"--workers {shown(count)}" + f" with {ranks} ranks each" * (ranks > 1)
+    way_out = "give about one worker for each GPU or each few cores, and run `swarm worker` on other machines"
+    if count * ranks > MAX_PROCESSES:
+        raise UsageError(f"{asked} is past the limit of {MAX_PROCESSES:,} processes on one machine: {way_out}")
+    memory.require(asked, way_out, memory.PROCESS_BYTES, count * ranks * memory.PROCESS_BYTES)
 
 
 def _python() -> list[str]:

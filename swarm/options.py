@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from swarm.errors import UsageError
-from swarm.fields import Count, convert, flag, option
+from swarm.fields import Count, check_at_most, convert, flag, option
+from swarm.limits import MAX_PROCESSES, MAX_THREADS
 
 _PARTS = {
     "recompute": ("swiglu", "norm", "ffn", "qkv", "attention", "block"),
@@ -52,6 +53,11 @@ class Options:
         for name, kind in _TYPES.items():
             value = getattr(self, name)
             object.__setattr__(self, name, _parts(name, value) if name in _PARTS else convert(name, value, kind))
+        check_at_most("threads", self.threads, MAX_THREADS, "leave it out to use the machine's cores")
+        if self.ranks > MAX_PROCESSES:
+            raise UsageError(
+                f"--device names {self.ranks:,} devices, and the limit is {MAX_PROCESSES:,}: name each GPU once"
+            )
 
     @property
     def ranks(self) -> int:

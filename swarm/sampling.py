@@ -8,6 +8,8 @@ from swarm.checkpoint.run_dir import RunDir
 from swarm.data.hf_tokenizer import HfTokenizer
 from swarm.data.tokenizers import END, Piece
 from swarm.errors import UsageError
+from swarm.fields import check_at_most
+from swarm.limits import MAX_FACTOR, MAX_GENERATED_TOKENS
 from swarm.models import hf, llama_config, llama_sampling
 from swarm.models.gpt import GPT
 from swarm.models.llama import Llama
@@ -18,6 +20,8 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
     """The prompt and what the model makes of it. After training on conversations, the reply to it."""
     if length < 0 or not temperature >= 0:
         raise UsageError("--length and --temperature cannot be negative")
+    # Beyond these bounds the choice is greedy or uniform anyway, and the division of the logits would overflow.
+    temperature = 0.0 if temperature < 1 / MAX_FACTOR else min(temperature, MAX_FACTOR)
     model = text_model(run, step)
     recipe, tokenizer = model.recipe, model.tokenizer
     with torch.random.fork_rng(devices=[]):
@@ -36,6 +40,8 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
 
 
 def _generate(model: TextModel, prompt: list[int], length: int, temperature: float, ends: list[int]) -> list[int]:
+    if not ends and not model.recipe.hf:
+        check_at_most("length", length, MAX_GENERATED_TOKENS, "this model has no end token that would stop it sooner")
     if isinstance(model.module, GPT):
         made = model.module.generate(prompt, length, temperature)
         return list(itertools.takewhile(lambda token: token not in ends, made))

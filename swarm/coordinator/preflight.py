@@ -8,14 +8,19 @@ from typing import Any
 
 import torch
 
+from swarm import memory
 from swarm.bus.plan import Optimization
 from swarm.checkpoint import store
 from swarm.checkpoint.run_dir import RunDir
 from swarm.config import Config, codecs, is_given, least_local_steps, peak_rate
 from swarm.coordinator import lbfgs_needs
 from swarm.coordinator.core.tempo import MIN_ROUNDS
+from swarm.data.corpus import TENSOR_BYTES
+from swarm.data.order import INDEX_BYTES
+from swarm.data.tokenizers import token_dtype
 from swarm.errors import UsageError, listed
 from swarm.fields import flag
+from swarm.models.sizes import shape_in_flags
 from swarm.optim import inner, schedule
 from swarm.task import Task
 from swarm.tasks import training_mode
@@ -27,11 +32,58 @@ log = logging.getLogger(__name__)
 
 OPTIMIZER_SETTINGS = ("optimizer", "lr", "beta1", "beta2", "eps", "weight_decay")  # that Task.optimizer replaces
 
+# The least memory that each thing takes, whatever the optimizer and the workers' options.
+_COORDINATOR_COPIES = 3  # of the trained weights: master, replica and the round's sum
+_CPU_WORKER_COPIES = 2.5  # weights, replica, and a gradient in bf16
+_GPU_WORKER_COPIES = 1  # the replica stays in host memory
+_PACKING_BYTES = 120  # for each sample of a lease, while the coordinator packs its tokens
 
-def optimization(job: Job, config: Config, model: FlatModel, is_resumed: bool) -> Optimization:
-    """The optimizer's settings, with the peak rate that really applies."""
+
+def check_memory(job: Job, config: Config, local_workers: int) -> None:
+    """Before the model is built: refuses a run that cannot fit here, with so many workers beside the coordinator."""
+    check_round(job, config, local_workers, workers_here=local_workers)
+    if (size := job.model_size) is None:
+        return
+    assert job.recipe
+    coordinator = memory.PROCESS_BYTES + 4 * (_COORDINATOR_COPIES * size.trained + size.frozen)
+    worker = _GPU_WORKER_COPIES * 4 * size.trained
+    if not torch.cuda.is_available():
+        worker = int(_CPU_WORKER_COPIES * 4 * size.trained) + 2 * size.frozen  # which may be in bf16
+    beside = f" with {counted(local_workers, 'worker')} here" * bool(local_workers)
+    memory.require(
+        f"training {sum(size):,} parameters ({shape_in_flags(job.recipe)}){beside}",
+        f"choose a smaller model{', fewer --workers' * bool(local_workers)} or a larger machine; "
+        "--dry-run tells what the run needs",
+        coordinator,
+        coordinator + local_workers * (memory.PROCESS_BYTES + worker),
+    )
+
+
+def check_round(job: Job, config: Config, workers: int, workers_here: int) -> None:
+    """Refuses a round whose samples cannot fit. The first round is shared among the workers that the run waits for."""
+    steps = job.steps(config)
+    round_steps = min(steps, least_local_steps(config)) if config.mode == "delta" else 1
+    samples = round_steps * config.batch_size
+    lease = samples / max(workers, config.min_workers)
+    if job.text:
+        tokens = job.text.data.sample_tokens
+        packing = lease * (_PACKING_BYTES + 2 * tokens * token_dtype(job.text.recipe.vocabulary).itemsize)
+        held = lease * (TENSOR_BYTES + 8 * tokens)  # a worker has each sample as a tensor of int64
+    else:
+        packing, held = 0.0, lease * INDEX_BYTES
+    memory.require(
+        f"a round of {samples:,} samples (--batch-size {config.batch_size} times {counted(round_steps, 'step')})",
+        "give a smaller --batch-size" + " or fewer --local-steps" * (round_steps > 1),
+        max(packing, held * bool(workers_here)),
+        held * workers_here,
+    )
+
+
+def optimization(job: Job, config: Config, model: FlatModel | None, is_resumed: bool) -> Optimization:
+    """The optimizer's settings, with the peak rate that really applies. Only a user's Task needs its `model`."""
     steps, min_lr = job.steps(config), config.min_lr
     if job.task.optimizer:
+        assert model
         made = inner.build(job.task.optimizer, list(model.parameters), schedule.resolve(config, steps))
         peak, source = _own_peak(made, model), "the peak rate of Task.optimizer"
     else:
@@ -51,14 +103,14 @@ def optimization(job: Job, config: Config, model: FlatModel, is_resumed: bool) -
     return schedule.resolve(config, steps, peak)
 
 
-def report(job: Job, config: Config, model: FlatModel, settings: Optimization) -> None:
+def report(job: Job, config: Config, model: FlatModel | None, settings: Optimization) -> None:
     """Logs where the run will not do what its settings or its Task seem to say."""
     names, reason = unused_settings(config, job.task)
     if given := [f"{flag(name)} {getattr(config, name)}" for name in names if is_given(config, name)]:
         log.warning("ignoring %s: %s", ", ".join(given), reason)
     if job.task.optimizer:
         log.info("Task.optimizer's highest rate peaks at %g and falls to %g", settings.lr, settings.min_lr)
-    if job.recipe is None and not policies.is_policy(model.module):  # GRPO switches dropout off by itself
+    if model and job.recipe is None and not policies.is_policy(model.module):  # GRPO switches dropout off by itself
         training_mode.report(model.module, training_mode.enter(model.module))
         lbfgs_needs.check_dropout(config, model.module)
     _warn_if_short(config, settings.steps)
@@ -104,9 +156,9 @@ def _warn_if_short(config: Config, steps: int) -> None:
     log.warning(
         "this run has only %s (%s with --local-steps %d). A round sends only a compressed part of what the workers "
         "learnt, so with fewer than %d rounds the model may miss much of it. %s",
-        *(_counted(rounds, "round"), _counted(steps, "step"), local_steps, MIN_ROUNDS, way_out),
+        *(counted(rounds, "round"), counted(steps, "step"), local_steps, MIN_ROUNDS, way_out),
     )
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -3,10 +3,12 @@
 import itertools
 import json
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,11 +17,14 @@ from torch import nn
 from swarm import extras, hub
 from swarm.bus.recipe import HfModel, Lora
 from swarm.errors import UsageError, first_line
+from swarm.limits import MAX_LAYERS, check_file_size, check_nesting
 from swarm.models.quantisation import refuse_quantised
 
 _ALL_LINEAR = "all-linear"
 _NO_CONVERSION = "DISABLE_SAFETENSORS_CONVERSION"
 _USE_A_TASK = "to train it with a loss of your own, write a swarm.Task and give it with --task"
+_SETTINGS_FILES = ("config.json", hub.GENERATION_FILE, hub.INDEX_FILE)
+_LAYER_COUNT = re.compile(r"(n|num|decoder|encoder)_(\w+_)?(layers?|blocks)")
 _building = threading.Lock()  # while it builds a model, transformers patches torch for every thread
 
 
@@ -28,7 +33,10 @@ def describe(source: str, lora: Lora | None) -> HfModel:
     transformers = _transformers()
     if lora:
         extras.need("peft", "--lora-rank")
+    for name in _SETTINGS_FILES:
+        check_file_size(Path(source, name))
     with hub.loading(source, f"cannot load the model {source}"):
+        _check_config(transformers.PreTrainedConfig.get_config_dict(source)[0], source)
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     # Of an encoder-decoder such as Whisper, transformers would load the decoder alone.
@@ -41,6 +49,35 @@ def describe(source: str, lora: Lora | None) -> HfModel:
         file = hub.optional_file(source, hub.GENERATION_FILE)
         generation = transformers.GenerationConfig.from_pretrained(file.parent).to_json_string() if file else None
     return HfModel(config.to_json_string(use_diff=False), generation, lora)
+
+
+def _check_config(settings: dict[str, Any], source: str) -> None:
+    """Before transformers reads it, since some configs make a list with an entry for each layer."""
+    check_nesting(settings, f"the config.json of {source}")
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_config(value, source)
+        elif isinstance(value, int) and value > MAX_LAYERS and _LAYER_COUNT.fullmatch(key):
+            raise UsageError(
+                f"the config.json of {source} has {key} {value}, and the limit is {MAX_LAYERS:,}: correct the file"
+            )
+
+
+def count_parameters(model: HfModel) -> tuple[int, int]:
+    """The trained and the frozen ones, from a copy on the meta device, whose tensors have shapes and no memory."""
+    try:
+        with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # the real model gives the warnings
+            parameters = list(blank(model).parameters())
+    except UsageError:
+        raise
+    except Exception as error:  # a model's constructor raises what it likes for sizes that make no sense
+        raise UsageError(f"cannot build the model that its config.json describes: {first_line(error)}") from None
+    trained = sum(each.numel() for each in parameters if each.requires_grad)
+    return trained, sum(each.numel() for each in parameters) - trained
+
+
+def is_saved_in_16_bits(model: HfModel) -> bool:
+    return json.loads(model.config).get("dtype") in ("bfloat16", "float16")
 
 
 def vocabulary(model: HfModel) -> int:

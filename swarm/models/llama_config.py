@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from swarm.bus.recipe import LlamaShape, Origin, RopeScaling
 from swarm.errors import UsageError
 from swarm.fields import Count
+from swarm.limits import MAX_LAYERS
 from swarm.models.quantisation import refuse_quantised
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
@@ -37,7 +38,7 @@ class _Settings(Struct):
     vocab_size: Count
     hidden_size: Count
     intermediate_size: Count
-    num_hidden_layers: Count
+    num_hidden_layers: Annotated[int, Meta(ge=1, le=MAX_LAYERS)]
     num_attention_heads: Count
     max_position_embeddings: Count
     num_key_value_heads: Count | None = None

@@ -15,6 +15,8 @@ from swarm.data.mixture import Mixture
 from swarm.data.order import sample_indices
 from swarm.errors import UsageError
 from swarm.fields import flag
+from swarm.limits import MAX_RUN_SAMPLES
+from swarm.models.sizes import ModelSize, model_size
 from swarm.task import Task, load_task
 from swarm.tasks import starting
 from swarm.tasks.frozen_head import warn_of_unlearnable_end
@@ -65,15 +67,29 @@ class Job:
         return self.text.recipe if self.text else None
 
     @property
+    def model_size(self) -> ModelSize | None:
+        """None for a user's Task, whose model must be built to be counted."""
+        return model_size(self.text.recipe) if self.text else None
+
+    @property
     def data_digest(self) -> str | None:
         return self.text.digest if self.text else None
 
     def steps(self, config: Config) -> int:
         if config.epochs is not None:
-            return math.ceil(config.epochs * len(self.task.data) / config.batch_size)
-        if config.tokens is not None and self.text:
-            return math.ceil(config.tokens / (config.batch_size * self.text.data.sample_tokens))
-        return config.steps or _DEFAULT_STEPS
+            length, steps = f"--epochs {config.epochs:g}", config.epochs * len(self.task.data) / config.batch_size
+        elif config.tokens is not None and self.text:
+            length = f"--tokens {config.tokens}"
+            steps = config.tokens / (config.batch_size * self.text.data.sample_tokens)
+        else:
+            steps = config.steps or _DEFAULT_STEPS
+            length = f"--steps {steps} with --batch-size {config.batch_size}"
+        if steps > MAX_RUN_SAMPLES // config.batch_size:
+            raise UsageError(
+                f"{length} makes a run of more than {MAX_RUN_SAMPLES:.2g} samples, which is the limit: "
+                "give a shorter length; a finished run can be resumed with a longer one"
+            )
+        return max(1, math.ceil(steps))
 
     def with_rate(self, config: Config) -> Config:
         """Only the recipe remembers that a Llama was imported, and so is being fine-tuned."""

@@ -13,6 +13,7 @@ from swarm.checkpoint.newest import Weights, read_weights
 from swarm.checkpoint.published import CONFIG_FILE, Published, Shards
 from swarm.config import Config, absolute_name, hf_source, weights_name
 from swarm.errors import UsageError
+from swarm.limits import check_nesting
 from swarm.models import llama_config
 from swarm.tasks import shaping
 from swarm.weights.dtypes import name_of
@@ -90,6 +91,8 @@ def _own_weights(name: str, config: Config) -> Weights:
 def _recipe(published: Published, config: Config) -> TextRecipe:
     """As if a run had trained it, with its own tokenizer."""
     settings, generation = published.config(), published.generation()
+    check_nesting(settings, f"the config.json of {published.source}")
+    check_nesting(generation, f"the generation_config.json of {published.source}")
     shape = llama_config.shape_of(settings, published.source)
     shaping.check_agrees(config, shape)
     origin = Origin(json.dumps(settings), json.dumps(generation) if generation else None)

@@ -12,11 +12,22 @@ import numpy as np
 from torch import Tensor
 
 from swarm.errors import UsageError, first_line
+from swarm.fields import shown
+from swarm.limits import MAX_CONVERSATION
 
 Reward = Callable[[Any, Any], Any]
 
+LARGEST_TOKEN = 2**63 - 1  # that a tensor of ids can hold
+
 _FORMS = "token ids, text, a list of messages, or a dict with one of them under 'prompt'"
-_brief = reprlib.Repr()
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return shown(x)  # Python refuses to print an integer of thousands of digits
+
+
+_brief = _Brief()
 _brief.maxstring = _brief.maxother = 80
 _brief.maxlist = _brief.maxtuple = 12
 
@@ -40,14 +51,24 @@ def encode(prompt: Any, tokenizer: Any) -> list[int]:
     if isinstance(content, str):
         content = tokenizer.encode(content)
     elif isinstance(content[0], Mapping):
-        content = tokenizer.encode(_rendered(content, tokenizer), add_special_tokens=False)
+        content = tokenizer.encode(_within_limit(_rendered(content, tokenizer)), add_special_tokens=False)
     try:
         tokens = [operator.index(token) for token in (content.tolist() if hasattr(content, "tolist") else content)]
     except TypeError:
         raise UsageError(f"a prompt must be {_FORMS}, not {_brief.repr(prompt)}") from None
     if not tokens or min(tokens) < 0:
         raise UsageError(f"the prompt {_brief.repr(prompt)} has {'a negative token' if tokens else 'no tokens'}")
+    if max(tokens) > LARGEST_TOKEN:
+        raise UsageError(f"the prompt {_brief.repr(prompt)} has a token that does not fit in 64 bits: give token ids")
     return tokens
+
+
+def is_finite(value: Any) -> bool:
+    """Whether it is a number that a float can hold."""
+    try:
+        return isinstance(value, numbers.Real) and math.isfinite(value)
+    except OverflowError:
+        return False
 
 
 def reward_of(reward: Reward, prompt: Any, tokens: list[int], tokenizer: Any) -> float:
@@ -62,7 +83,7 @@ def reward_of(reward: Reward, prompt: Any, tokens: list[int], tokenizer: Any) ->
         ) from error
     if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
         value = value.item()
-    if not isinstance(value, numbers.Real) or not math.isfinite(value):
+    if not is_finite(value):
         raise UsageError(
             f"the reward function returned {_brief.repr(value)} {_case(prompt, completion)}: "
             "it must return a finite number for any completion"
@@ -82,6 +103,13 @@ def _content(prompt: Any, tokenizer: Any) -> Any:
         raise UsageError("a prompt is empty, and a completion needs a token to follow")
     if tokenizer is None and (isinstance(content, str) or isinstance(content[0], Mapping)):
         raise UsageError(f"the prompt {_brief.repr(content)} is not token ids: give grpo a tokenizer")
+    return _within_limit(content)
+
+
+def _within_limit(content: Any) -> Any:
+    if len(content) > MAX_CONVERSATION:
+        unit = "characters" if isinstance(content, str) else "items"
+        raise UsageError(f"a prompt has {len(content):,} {unit}, and the limit is {MAX_CONVERSATION:,}: shorten it")
     return content
 
 

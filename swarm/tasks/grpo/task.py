@@ -4,7 +4,6 @@ A sample is a prompt, and its whole group is drawn inside one call of the loss. 
 leases, passes or ranks can split a group.
 """
 
-import math
 import numbers
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from swarm.errors import UsageError
+from swarm.fields import shown
+from swarm.limits import MAX_GENERATED_TOKENS, MAX_GROUP_SIZE
 from swarm.task import Dataset, Task
 from swarm.tasks.grpo import policies, rollouts
 from swarm.tasks.grpo import prompts as prompting
@@ -167,15 +168,21 @@ def _check_numbers(group_size: Any, max_new_tokens: Any, temperature: Any, clip_
         ("kl_weight", kl_weight, _is_finite(kl_weight) and kl_weight >= 0, "a number from 0 up"),
     ):
         if not is_good:
-            raise UsageError(f"{name} cannot be {value!r}: it must be {rule}")
+            raise UsageError(f"{name} cannot be {shown(value)}: it must be {rule}")
+    for name, value, limit in (
+        ("group_size", group_size, MAX_GROUP_SIZE),
+        ("max_new_tokens", max_new_tokens, MAX_GENERATED_TOKENS),
+    ):
+        if value > limit:
+            raise UsageError(f"{name} cannot be {shown(value)}: the limit is {limit:,}; give a smaller value")
 
 
 def _end_tokens(given: Any) -> frozenset[int] | None:
     if given is None:
         return None
     tokens = given if isinstance(given, list | tuple | set | frozenset) else [given]
-    if not all(_is_whole(token, 0) for token in tokens):
-        raise UsageError(f"end_token cannot be {given!r}: it must be a token's id, or a list of them")
+    if not all(_is_whole(token, 0) and token <= prompting.LARGEST_TOKEN for token in tokens):
+        raise UsageError(f"end_token cannot be {shown(given)}: it must be a token's id, or a list of them")
     return frozenset(map(int, tokens))
 
 
@@ -184,4 +191,4 @@ def _is_whole(value: Any, least: int) -> bool:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    return not isinstance(value, bool) and prompting.is_finite(value)
