@@ -10,6 +10,7 @@ from torch import Tensor
 from swarm import extras, hub
 from swarm.checkpoint.tensors import Reader
 from swarm.errors import UsageError
+from swarm.limits import check_file_size
 
 CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE = "config.json", hub.GENERATION_FILE, hub.WEIGHTS_FILE
 
@@ -73,6 +74,7 @@ class Published:
 
 
 def _read_object(path: Path) -> dict[str, Any]:
+    check_file_size(path)
     try:
         found = json.loads(path.read_bytes())
     except OSError as error:

@@ -11,7 +11,7 @@ from swarm.checkpoint.lines import Lines
 from swarm.checkpoint.run_dir import RunDir, RunRecord, stored_settings
 from swarm.checkpoint.store import Checkpoint
 from swarm.config import Config
-from swarm.coordinator import changes
+from swarm.coordinator import changes, preflight
 from swarm.coordinator.core.history import History
 from swarm.coordinator.meter import Meter
 from swarm.coordinator.ranks.crew import Crew
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 def recover(
-    task: Task | None, config: Config, run: RunDir, journal: Journal, crew: Crew | None = None
+    task: Task | None, config: Config, run: RunDir, journal: Journal, crew: Crew | None = None, local_workers: int = 0
 ) -> tuple[GlobalState, History, Path | None]:
     """The state, the latest commits for workers that return, and the checkpoint that is the run's newest."""
     path = shelf.newest_whole(run, set_aside=True)
@@ -40,16 +40,16 @@ def recover(
     if checkpoint:
         before = run.record().settings if run.record_file.exists() else checkpoint.record.settings
         changed = list(changes.describe(before, config))
-        state = _resume(task, config, checkpoint, run.tokenizer, crew)
+        state = _resume(task, config, checkpoint, run.tokenizer, crew, local_workers)
         for line in changed:
             log.warning("%s", line)
     elif run.final_model.exists():
         raise UsageError(f"{run.path} has a trained model but no checkpoint: use another --run-dir, with --init-from")
     elif config.resume_from:
         elsewhere = Path(config.resume_from)
-        state = _resume(task, config, store.load(elsewhere), store.tokenizer_near(elsewhere), crew)
+        state = _resume(task, config, store.load(elsewhere), store.tokenizer_near(elsewhere), crew, local_workers)
     else:
-        state = _begin(task, config, crew)
+        state = _begin(task, config, crew, local_workers)
         without_data = state.job.text is not None and not config.data
         log.info("a new run in %s%s", run.path, "; with no --data, it learns Python's help topics" * without_data)
     state.job.check_model(state.master.module)
@@ -69,11 +69,13 @@ def recover(
     return state, history, path
 
 
-def _begin(task: Task | None, config: Config, crew: Crew | None) -> GlobalState:
+def _begin(task: Task | None, config: Config, crew: Crew | None, local_workers: int) -> GlobalState:
     if config.init_from is None:
-        return GlobalState(Job.build(task, config), config, crew=crew)
-    initial = starting.initial_weights(config, is_text=task is None and config.task is None)
-    job = Job.build(task, config, initial.recipe, store.tokenizer_near(initial.source))
+        job, initial = Job.build(task, config), None
+    else:
+        initial = starting.initial_weights(config, is_text=task is None and config.task is None)
+        job = Job.build(task, config, initial.recipe, store.tokenizer_near(initial.source))
+    preflight.check_memory(job, config, local_workers)
     return GlobalState(job, config, initial, crew)
 
 
@@ -88,11 +90,17 @@ def _keep_tokenizer(job: Job, run: RunDir) -> None:
 
 
 def _resume(
-    task: Task | None, config: Config, checkpoint: Checkpoint, tokenizer: Path | None, crew: Crew | None
+    task: Task | None,
+    config: Config,
+    checkpoint: Checkpoint,
+    tokenizer: Path | None,
+    crew: Crew | None,
+    local_workers: int,
 ) -> GlobalState:
     record = checkpoint.record
     changes.check_settings(record, config, has_task=task is not None or config.task is not None)
     job = Job.build(task, config, record.recipe, tokenizer, is_resume=True)
+    preflight.check_memory(job, config, local_workers)
     state = GlobalState(job, config, None, crew, checkpoint.placement)
     changes.check_job(state, record)
     state.restore(checkpoint)

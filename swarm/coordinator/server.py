@@ -153,7 +153,7 @@ class Server:
         self.watchers = Watchers(config, self.run, resources)
         journal = Journal(self.run.journal)
         resources.callback(journal.close)
-        self.state, history, newest = recover(task, config, self.run, journal, self._crew)
+        self.state, history, newest = recover(task, config, self.run, journal, self._crew, start_workers)
         self.listeners = Listeners()
         resources.callback(self.listeners.close)
         emit = self._emit
