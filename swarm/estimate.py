@@ -1,6 +1,7 @@
 """What a run will need, from one worker's first step on this machine."""
 
 import dataclasses
+import gc
 import logging
 import math
 import time
@@ -81,7 +82,9 @@ class Estimate(NamedTuple):
     def __str__(self) -> str:
         size = words.size
         passes = f"{self.epochs:.3g} {'pass' if f'{self.epochs:.3g}' == '1' else 'passes'}"
-        activations = f"with {counted(self.micro_batch, 'sample')} in a pass" if self.micro_batch else "and activations"
+        activations = "not counting activations"
+        if self.micro_batch:
+            activations = f"with {counted(self.micro_batch, 'sample')} in a pass"
         lines = {
             "parameters": f"{self.trained:,} trained" + f", {self.frozen:,} frozen" * bool(self.frozen),
             "length": f"{counted(self.steps, 'step')}: {passes} over {counted(self.samples, 'sample')}",
@@ -200,8 +203,12 @@ def _measure_or_count(
     copies = _GPU_REHEARSAL_COPIES if hardware.has_own_memory(place) else _REHEARSAL_COPIES
     room = min(memory.of_process() - psutil.Process().memory_info().rss, hardware.free_memory(CPU))
     if 4 * (copies * size.trained + size.frozen) < room:
-        with suppress(MemoryError, torch.OutOfMemoryError):
+        try:
             return _measure(job, config, options, place, stored, share)
+        except (MemoryError, RuntimeError) as error:
+            if not memory.has_run_out(error):
+                raise
+        gc.collect()  # the half-built model has reference cycles
     log.warning("this machine has too little free memory for a step of this model, so the figures come from its shape")
     _check_settings(job, config, None)
     assert job.recipe

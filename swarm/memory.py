@@ -3,6 +3,7 @@
 Callers pass the least that the work can take, and swap counts as memory, so nothing is refused that would have run.
 """
 
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from swarm.errors import UsageError
 PROCESS_BYTES = 100 * 10**6  # the least that a process with torch holds for itself
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_NO_MEMORY = re.compile(r"out of memory|not enough memory|can't allocate memory|ALLOC_FAILED|bad_alloc")
 
 
 def of_machine() -> int:
@@ -35,6 +37,11 @@ def of_process() -> int:
 
         caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min(cap for cap in caps if cap > 0)  # -1 stands for no limit
+
+
+def has_run_out(error: BaseException) -> bool:
+    """Whether this is a failed allocation. torch reports most of them as a plain RuntimeError."""
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(_NO_MEMORY.search(str(error))))
 
 
 def require(what: str, way_out: str, in_one_process: float, in_all: float = 0) -> None:

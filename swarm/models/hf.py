@@ -48,6 +48,7 @@ def describe(source: str, lora: Lora | None) -> HfModel:
     with hub.loading(source, f"cannot load {hub.GENERATION_FILE} of {source}"):
         file = hub.optional_file(source, hub.GENERATION_FILE)
         generation = transformers.GenerationConfig.from_pretrained(file.parent).to_json_string() if file else None
+        check_nesting(json.loads(generation or "{}"), f"the {hub.GENERATION_FILE} of {source}")
     return HfModel(config.to_json_string(use_diff=False), generation, lora)
 
 

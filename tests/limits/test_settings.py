@@ -151,7 +151,7 @@ def test_a_dry_run_words_the_shortest_and_the_longest_run(dry_run, tmp_path):
 
 def test_the_figures_from_a_models_shape_are_those_of_the_model(dry_run, monkeypatch):
     def run_out(*_):
-        raise torch.OutOfMemoryError
+        torch.empty(2**60, dtype=torch.uint8)
 
     measured = dry_run(width=256, checkpoint_every=50)
     monkeypatch.setattr(estimate, "_rehearse", run_out)
