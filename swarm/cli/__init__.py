@@ -13,6 +13,11 @@ from swarm.errors import SwarmError, explaining_a_full_disk
 from swarm.importing import uncollected
 from swarm.redaction import redact
 
+_OUT_OF_MEMORY = (
+    "error: this machine ran out of memory: choose a smaller model or --batch-size, fewer --workers or a larger "
+    "machine; `swarm train --dry-run` tells what a run needs"
+)
+
 
 def main(command: str | None = None) -> NoReturn:
     _print_any_text()
@@ -29,8 +34,13 @@ def main(command: str | None = None) -> NoReturn:
         sys.exit(error.exit_status)
     except (KeyboardInterrupt, BrokenPipeError):
         sys.exit(1)
-    except Exception:  # a bug, ours or the task's, whose text may quote an argument or the environment
-        print(redact(traceback.format_exc()), end="", file=sys.stderr)
+    except Exception as error:
+        from swarm import memory  # it imports psutil, which no command should wait for
+
+        if memory.has_run_out(error):
+            print(_OUT_OF_MEMORY, file=sys.stderr)
+        else:  # a bug, ours or the task's, whose text may quote an argument or the environment
+            print(redact(traceback.format_exc()), end="", file=sys.stderr)
         sys.exit(1)
     sys.exit(0)
 

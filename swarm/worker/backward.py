@@ -3,7 +3,6 @@
 import gc
 import logging
 import math
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -13,6 +12,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from swarm import memory
 from swarm.errors import NonFiniteError, SwarmError
 from swarm.optim.update import Update
 from swarm.options import Options
@@ -31,7 +31,6 @@ from swarm.worker.profile import Profile
 
 log = logging.getLogger(__name__)
 
-_NO_MEMORY = re.compile(r"out of memory|not enough memory|can't allocate memory|ALLOC_FAILED|bad_alloc")
 _PROBE_SAMPLES = 2
 _MEMORY_SHARE = 0.2  # for what forward saves; backward and the optimizer need room too, and so may other workers
 _MAX_MICRO_BATCH = 4096
@@ -121,7 +120,7 @@ class Backward:
 
     @staticmethod
     def _is_lack_of_memory(error: Exception) -> bool:
-        return isinstance(error, MemoryError | torch.OutOfMemoryError) or bool(_NO_MEMORY.search(str(error)))
+        return isinstance(error, torch.OutOfMemoryError) or memory.has_run_out(error)
 
     def _mend(self, error: Exception, size: int) -> None:
         """Remove the cause of a pass's failure, or raise."""

@@ -5,7 +5,6 @@ import io
 import json
 import logging
 import sys
-import traceback
 from typing import NamedTuple
 
 import pytest
@@ -14,7 +13,7 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux holds 
 
 
 class Outcome(NamedTuple):
-    status: int | None  # None after a traceback
+    status: int
     output: str
 
 
@@ -41,8 +40,6 @@ def _outcome(arguments):
             main()
     except SystemExit as ending:
         return Outcome(ending.code, output.getvalue())
-    except Exception:
-        return Outcome(None, traceback.format_exc())
     finally:
         logging.root.removeHandler(handler)
 

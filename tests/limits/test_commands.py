@@ -55,6 +55,7 @@ def test_settings_and_files(shell):
         "width.toml": "width = 1_000_000",
         "nan.toml": "epochs = nan",
         "saved/dataset_dict.json": '{"a": ' + nested(100_000) + "}",
+        "huge.py": "import swarm, torch; task = swarm.Task(lambda: torch.nn.Linear(10**5, 10**5), [0], print)",
         "deep/config.json": '{"a": ' + nested(600) + "}",
     }
     for name, text in files.items():
@@ -104,7 +105,9 @@ def test_settings_and_files(shell):
         "--data line.jsonl.gz": f"line.jsonl.gz, line 2: {LONG_ROW}",
         "--data line.csv.gz": f"line.csv.gz, line 2: {LONG_ROW}",
     }
-    ((status, output),) = check_refusals(shell, messages, more=[f"{LLAMA_8B} --tokenizer byte --dry-run"])
+    more = [f"{LLAMA_8B} --tokenizer byte --dry-run", "--task huge.py:task"]
+    (status, output), own_model = check_refusals(shell, messages, more=more)
+    assert own_model.status == 1 and own_model.output.startswith("error: this machine ran out of memory"), own_model
     assert status == 0 and "6,980,636,672 trained" in output and "about 140 GB" in output, output
     assert "the figures come from its shape" in output and "not measured" in output
 
@@ -152,9 +155,11 @@ def test_the_configs_of_hugging_face_models(shell):
         "overflow": {"vocab_size": 10**18},
         "deep": {"extra": json.loads(nested(300))},
         "large": {},
+        "generation": {},
     }.items():
         hf.tokenizer(shell.folder / name)
         (shell.folder / name / "config.json").write_text(json.dumps(real | changes))
+    (shell.folder / "generation" / "generation_config.json").write_text('{"a": ' + nested(300) + "}")
     with (shell.folder / "large" / "config.json").open("ab") as file:
         file.truncate(4 * GIB)
     messages = {
@@ -166,6 +171,7 @@ def test_the_configs_of_hugging_face_models(shell):
         "--model llama --init-from vocabulary --dry-run": "a vocabulary of 1,000,000,000,000.* and the limit is",
         "--model hf:overflow": "cannot build the model that its config.json describes",
         "--model hf:deep": TOO_DEEP,
+        "--model hf:generation": f"generation_config.json of generation {TOO_DEEP}",
         "--model hf:large": "config.json has more than 67,108,864 characters",
         "--model llama --init-from large": "config.json has more than 67,108,864 characters",
     }
