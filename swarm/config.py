@@ -157,7 +157,10 @@ class Config:
 
     mode: Literal["delta", "gradient"] = option("delta", "exchange", "NAME", "what workers send")
     local_steps: Count | Literal["auto"] = option(
-        _LOCAL_STEPS, "exchange", "N|auto", "steps between exchanges; auto adds more while the link needs them"
+        "auto",
+        "exchange",
+        "N|auto",
+        f"steps between exchanges; auto is {_LOCAL_STEPS}, or more while a link needs them",
     )
     up_codec: str | None = option(
         None, "exchange", "CODEC", "none, topk:DENSITY:BITS or dense:BITS (topk:0.03:2; gradient mode topk:0.1:16)"

@@ -106,6 +106,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     micro_batch: int | None
     hardware: Hardware
     exchange_s: float | None = None  # from a hand-in to its commit, less the wait for other workers
+    loss: float | None = None  # the training loss of its last contribution
+    agreement: float | None = None  # the cosine of its updates with the other workers', as a moving average
 
 
 class Status(Struct, frozen=True, kw_only=True):

@@ -119,7 +119,9 @@ class Sync(Message, frozen=True):
 
 class Applied(Message, frozen=True):
     version: Natural
-    exchange_s: Seconds | None = None  # if that settled a contribution: the time since the worker began to encode it
+    exchange_s: Seconds | None = (
+        None  # if a contribution has been settled or refused: the time since its encoding began
+    )
 
 
 class Heartbeat(Message, frozen=True):
@@ -207,10 +209,15 @@ class Lease(Message, frozen=True):
     steps: int
     budget_s: float | None = None  # after this much training, hand in what is finished
     rate: float = 1.0  # times the schedule's
+    fewer_steps: int | None = None  # for a slow worker to take in all, spread over the same `steps` of the schedule
 
     @property
     def samples(self) -> int:
         return sum(stop - start for start, stop in self.positions)
+
+    @property
+    def optimizer_steps(self) -> int:
+        return min(self.fewer_steps or self.steps, self.samples)
 
 
 class Void(Message, frozen=True):

@@ -63,7 +63,7 @@ class Codec:
         self._decode(self._engine.assign, payload, self._floats("into", into, writable=True))
 
     def sketch(self, payload: Payload) -> Floats:
-        """A count sketch of a payload that has passed `check`. Two sketches have the cosine of their payloads ± 0.01."""
+        """A count sketch of a checked payload. Two sketches have the cosine of their payloads, within about 0.01."""
         sketch = np.zeros(SKETCH, np.float32)
         self._decode(self._engine.sketch, payload, max(1, self.layout.size // _SKETCHED_FLOATS), sketch)
         return sketch

@@ -46,6 +46,9 @@ class Merger:
             raise CodecError("its buffers are not finite")
         return Parcel(payload[: header.split], contents, buffers, buffer_norm)
 
+    def sketch(self, parcel: Parcel) -> NDArray[np.float32]:
+        return self._up.sketch(parcel.encoded)
+
     def add(self, parcel: Parcel, weight: float, scale: float, with_buffers: bool) -> None:
         if not weight or not self._sum.size:
             return

@@ -80,6 +80,8 @@ def _worker(member: Member, meter: Meter, now: float) -> WorkerStatus:
         micro_batch=telemetry.micro_batch if telemetry else None,
         hardware=member.hardware,
         exchange_s=statistics.median(member.exchanges_s) if member.exchanges_s else None,
+        loss=member.loss,
+        agreement=member.agreement,
     )
 
 

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 
@@ -25,6 +26,7 @@ from swarm.coordinator.meter import Meter
 from swarm.coordinator.state import GlobalState
 from swarm.errors import CodecError
 from swarm.events import Event, JoinEvent, LeaveEvent
+from swarm.optim import schedule
 from swarm.weights import frozen
 
 log = logging.getLogger(__name__)
@@ -78,7 +80,8 @@ class Shell:
             parcel = self._state.merger.check(header, payload)
         except CodecError as error:
             return s.ContributionArrived(peer, header, None, flaw=str(error))
-        return s.ContributionArrived(peer, header, parcel, parcel.contents.norm, parcel.buffer_norm)
+        sketch = self._state.merger.sketch(parcel)
+        return s.ContributionArrived(peer, header, parcel, parcel.contents.norm, parcel.buffer_norm, sketch=sketch)
 
     def _act(self, action: s.Action) -> s.Event | None:
         match action:
@@ -153,6 +156,7 @@ def _rules(state: GlobalState, start_workers: int) -> Rules:
         local_steps=least_local_steps(config),
         auto_steps=config.local_steps == "auto",
         shares_rate=config.mode == "delta" and config.outer_lr is None,
+        schedule=partial(schedule.factor, state.plan.optimization),
         quorum=config.quorum,
         max_staleness=config.max_staleness,
         min_workers=config.min_workers,

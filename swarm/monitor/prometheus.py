@@ -29,6 +29,8 @@ _OF_A_WORKER = (
     ("samples_per_second", "samples_per_s", "Its measured speed"),
     ("contributions_total", "contributions", "Its committed results"),
     ("refused_total", "refused", "Its refused results"),
+    ("loss", "loss", "The training loss of its last contribution"),
+    ("agreement", "agreement", "The cosine of its updates with the other workers', as a moving average"),
     ("sent_bytes_total", "bytes_up", "To the coordinator"),
     ("received_bytes_total", "bytes_down", "From the coordinator"),
     ("round_trip_seconds", "round_trip_s", "Of its last heartbeat"),

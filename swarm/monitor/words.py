@@ -46,7 +46,9 @@ def status(run: Status) -> str:
 def worker_table(run: Status, most: int) -> list[str]:
     """A heading and a line for each worker, the living first."""
     workers, total = sorted(run.workers, key=lambda each: each.state == "dead"), sum(w.samples for w in run.workers)
-    rows = [("worker", "state", "device", "samples", "share", "samples/s", "up", "down", "connected")]
+    rows: list[tuple[str, ...]] = [
+        ("worker", "state", "device", "samples", "share", "samples/s", "loss", "agreement", "up", "down", "connected")
+    ]
     rows += [_row(worker, total) for worker in workers[:most]]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -70,7 +72,7 @@ def summary(run: Summary) -> str:
     return "\n".join(lines)
 
 
-def _row(worker: WorkerStatus, total: int) -> tuple[str, str, str, str, str, str, str, str, str]:
+def _row(worker: WorkerStatus, total: int) -> tuple[str, ...]:
     speed = "-" if worker.samples_per_s is None else f"{worker.samples_per_s:.0f}"
     return (
         worker.name,
@@ -79,6 +81,8 @@ def _row(worker: WorkerStatus, total: int) -> tuple[str, str, str, str, str, str
         str(worker.samples),
         f"{worker.samples / max(1, total):.0%}",
         speed,
+        loss(worker.loss),
+        "-" if worker.agreement is None else f"{worker.agreement:.2f}",
         size(worker.bytes_up),
         size(worker.bytes_down),
         duration(worker.connected_s),

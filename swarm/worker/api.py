@@ -143,7 +143,7 @@ class Worker:
             case GaveUp(reason) | Arrived(message=m.Shutdown(reason=reason, failed=True)):
                 raise SwarmError(reason)
             case Arrived(message=m.Shutdown(reason=reason)):
-                log.info("%s is done: %s", self.name, reason)
+                log.info("%s is done: %s%s", self.name, reason, f"; {self._shell.tally}" if self._shell else "")
                 return False
             case Arrived(message=m.Refusal() as refusal):
                 raise self._refused(refusal)

@@ -93,7 +93,7 @@ class DeltaLearner(Learner):
         self._joined_late = False
 
     def _advance(self, lease: Lease, start: int) -> int:
-        steps = min(lease.steps, lease.samples)
+        steps = lease.optimizer_steps
         index = -(-start * steps // lease.samples)
         stop = (index + 1) * lease.samples // steps
         self.backward.clear()

@@ -210,7 +210,7 @@ class Membership:
         self._committed_at = verdict.version
         if verdict.outcome != "refused" and not verdict.start_over:
             return []
-        self._unanswered = self._handed_in_at = None
+        self._unanswered = None
         for work in self._work:
             work.done, work.seconds = 0, 0.0
         return [Reset(None)]
@@ -234,12 +234,15 @@ class Membership:
         return m.Stamp(snapshot.version, snapshot.digest), received
 
     def _report(self, now: float) -> list[Action]:
-        if not self._synced or self.stamp is None or self.stamp == self._reported:
+        """A refused exchange is timed too. If it was refused as late, that time is what lengthens the rounds."""
+        if not self._synced or self.stamp is None:
             return []
-        self._reported = self.stamp
         exchange_s = None
         if self._handed_in_at is not None and self._unanswered is None:
             exchange_s, self._handed_in_at = now - self._handed_in_at, None
+        elif self.stamp == self._reported:
+            return []
+        self._reported = self.stamp
         return [Send(m.Applied(self.stamp.version, exchange_s))]
 
     def _next(self, now: float) -> list[Action]:

@@ -4,14 +4,14 @@ import logging
 import time
 from collections.abc import Callable
 
-from swarm.bus.messages import Contribution, Message, Payload, Stamp
+from swarm.bus.channel import Delivery
+from swarm.bus.messages import Message, Payload, Stamp, Verdict
 from swarm.errors import CodecError, NonFiniteError
 from swarm.worker import membership as core
+from swarm.worker.tally import Tally
 from swarm.worker.trainers import Trainer
 
 log = logging.getLogger(__name__)
-
-_TELL_EVERY_S = 30.0
 
 
 class Shell:
@@ -21,10 +21,12 @@ class Shell:
         seeded = Stamp(0, trainer.replica.digest())
         self._core = core.Membership(overlaps, trainer.plan.manifest.digest(), trainer.frozen_digest, seeded)
         self.has_left = False
-        self._samples, self._told_at = 0, time.monotonic()
+        self.tally = Tally(time.monotonic())
 
     def dispatch(self, event: core.Event) -> bool:
         """Returns whether there was anything to do."""
+        if isinstance(event, Delivery) and isinstance(event.message, Verdict):
+            self.tally.on_verdict(event.message, time.monotonic())
         actions = self._core.handle(event)
         for action in actions:
             if (answer := self._act(action)) is not None:
@@ -34,6 +36,7 @@ class Shell:
     def _act(self, action: core.Action) -> core.Event | None:
         match action:
             case core.Send(message, payload):
+                self.tally.on_sent(message, time.monotonic())
                 self._send(message, payload)
             case core.LoadFrozen(payload):
                 self.trainer.load_frozen(payload)
@@ -53,20 +56,12 @@ class Shell:
         started_at = time.monotonic()
         try:
             if isinstance(action, core.Encode):
-                encoded = core.Encoded(*self.trainer.encode(*action))
-                self._tell(encoded.header)
-                return encoded
+                return core.Encoded(*self.trainer.encode(*action))
             return core.Trained(self.trainer.train(*action), time.monotonic() - started_at)
         except NonFiniteError as error:
             log.warning("dropped a lease: %s", error)
             self.trainer.recover()
             return core.TrainingFailed(str(error))
-
-    def _tell(self, contribution: Contribution) -> None:
-        self._samples += contribution.samples
-        if time.monotonic() - self._told_at >= _TELL_EVERY_S:
-            self._told_at = time.monotonic()
-            log.info("handed in %d samples so far; loss %.4f", self._samples, contribution.loss)
 
     def _verified(self, digest: bytes, change: Callable[[], None]) -> core.Diverged | None:
         try:

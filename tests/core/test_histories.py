@@ -33,6 +33,7 @@ def test_a_thousand_histories_keep_the_promises(first):
             error.add_note(f"replay with: python -m tests.simulation --seed {seed} --histories 1")
             raise
     rare = ["Void", "pending", "missing", "refused", "resumed download", "replaced", "name_taken", "crash at commit"]
+    rare += ["set aside", "accused"]
     assert [kind for kind in rare if not seen[kind]] == [], "the histories no longer reach these"
 
 

@@ -1,5 +1,6 @@
 """Who waits for whom, in simulated time."""
 
+import re
 import statistics
 
 import pytest
@@ -211,3 +212,53 @@ def test_a_worker_that_the_roster_has_forgotten_still_gets_its_verdict(monkeypat
     world.heal()
     world.run(300)
     assert world.ended
+
+
+def behind_a_slow_upload(fast_workers, **more):
+    """Rounds of 0.25 s, and a worker at 300 ms whose contribution takes 2.7 s to send."""
+    rules = DELTA | {"total_samples": 12 * 10**5, "auto_steps": True} | more
+    world = start(rules, *[0.25 * (fast_workers + 1) / 120] * (fast_workers + 1))
+    far = world.machines[-1]
+    far.latency_s, far.up_bytes_per_s, far.node.contribution_bytes = 0.15, 125_000, 340_000
+    return world, far
+
+
+@pytest.mark.parametrize("fast_workers", [2, 11], ids=["a third of the swarm", "a twelfth"])
+def test_rounds_adapt_to_a_worker_whose_every_exchange_was_too_late(fast_workers):
+    world, far = behind_a_slow_upload(fast_workers)
+    world.run(15)
+    member = world.coordinator.core.roster.named(far.name)
+    refused, credited = member.refused, member.contributions
+    world.run(25)
+    assert 0 < refused == member.refused
+    assert member.contributions >= credited + 4
+    assert member.usual_exchange_s == pytest.approx(3, abs=0.5)
+    # A small worker may wait for its link, so that the others keep shorter rounds.
+    assert world.coordinator.core.round_steps / 40 == pytest.approx(4.5 if fast_workers == 2 else 1, rel=0.25)
+
+
+def test_with_fixed_rounds_the_coordinator_says_who_is_refused_and_why(caplog):
+    world, far = behind_a_slow_upload(2, auto_steps=False)
+    world.run(20)
+    (warning,) = world.coordinator.core.warnings()
+    assert re.fullmatch(rf"the last \d results of {far.name} were refused: .*; its exchanges take 3.\d s", warning)
+    assert f"an exchange with {far.name} takes 3." in caplog.text
+
+
+def test_rounds_adapt_to_a_joiner_whose_download_is_slower_than_the_commits():
+    world = start(DELTA | {"total_samples": 12 * 10**5, "auto_steps": True}, 0.004, 0.004)
+    world.disk.commit_bytes = 100_000
+    world.run(2)
+    joiner = world.start_worker(sample_s=0.004)
+    joiner.down_bytes_per_s = 125_000
+    world.run(40)
+    assert world.coordinator.core.roster.named(joiner.name).contributions > 5
+
+
+def test_a_joiner_whose_round_trip_is_several_rounds_is_let_in_and_credited():
+    world = start(DELTA | {"total_samples": 12 * 10**5, "auto_steps": True}, 0.004, 0.004)
+    world.run(2)
+    joiner = world.start_worker(sample_s=0.004)
+    joiner.latency_s, joiner.jitter_s = 0.7, 0.1
+    world.run(30)
+    assert world.coordinator.core.roster.named(joiner.name).contributions > 5

@@ -3,6 +3,7 @@
 import random
 
 from swarm.coordinator.core import signals as s
+from tests.simulation.learning import WRONGS
 from tests.simulation.world import World
 
 
@@ -59,6 +60,19 @@ def _pause(world):
     world.later(world.random.uniform(0, 3), world.tell, s.PauseSet(False))
 
 
+def _make_wrong(world, machine):
+    """Only one in a history, since two that are wrong alike could outvote a sound one."""
+    while len(world.machines) < 3:
+        world.start_worker()
+    if world.wrongdoers <= {machine.instance}:
+        world.make_wrong(machine, world.random.choice(WRONGS))
+
+
+def _change_link(world, machine):
+    machine.latency_s, machine.jitter_s = world.random.choice([0.015, 0.165, 0.7]), world.random.choice([0, 0.1])
+    machine.up_bytes_per_s, machine.down_bytes_per_s = world.random.choice([(2e4, 2e5), (2e3, 1e6), (1e6, 1e5)])
+
+
 BAD_RESULTS = ("nan", "garbage", "huge")
 FAULTS = {
     "join": lambda world: world.start_worker(),
@@ -74,6 +88,8 @@ FAULTS = {
     "nan": on_worker(lambda world, machine: setattr(machine.node, "next_fault", "nan")),
     "garbage": on_worker(lambda world, machine: setattr(machine.node, "next_fault", "garbage")),
     "huge": on_worker(lambda world, machine: setattr(machine.node, "next_fault", "huge")),
+    "wrong": on_worker(_make_wrong),
+    "link": on_worker(_change_link),
     "loss": _set("loss", [0, 0.01, 0.05]),
     "duplication": _set("duplication", [0, 0.2]),
     "delay": _set("jitter_s", [0, 0.3, 3]),
@@ -91,6 +107,8 @@ def finish(world, bad_results):
             break
         world.heal()
         while len(world.machines) < world.rules.min_workers:
+            world.start_worker()
+        if all(member.standing.accused for member in world.coordinator.core.roster.connected()):
             world.start_worker()
         world.run(30)
     assert world.ended, f"no progress: waiting for {world.coordinator.core.waiting_for(world.now)}"

@@ -16,17 +16,19 @@ from swarm.coordinator.core.history import History
 from swarm.coordinator.core.machine import Core
 from swarm.coordinator.core.positions import Positions
 from swarm.worker import membership as w
+from tests.simulation import learning
 
 SNAPSHOT_BYTES = 100_000  # several chunks, so that downloads can be cut
 MODEL, FROZEN = b"model", b"frozen"
 
 
-def encode(positions, version=0):
-    return msgspec.msgpack.encode((sorted(positions), version, None))  # so that it never ends as padding does
+def encode(positions, version=0, figures=(), size=0):
+    packed = msgspec.msgpack.encode((sorted(positions), version, figures, None))  # it never ends as padding does
+    return packed.ljust(size, b"\xff")
 
 
-def decode(payload):
-    return msgspec.msgpack.decode(bytes(payload).rstrip(b"\xff"))[:2]
+def decode(payload, fields=2):
+    return msgspec.msgpack.decode(bytes(payload).rstrip(b"\xff"))[:fields]
 
 
 def digest(bag):
@@ -39,6 +41,7 @@ class Disk:
 
     commits: list = field(default_factory=list)
     checkpoint: int = 0
+    commit_bytes: int = 0  # to pad them to
 
 
 class CoordinatorNode:
@@ -53,12 +56,16 @@ class CoordinatorNode:
             history.append(commit, payload, 0.0)
         self.core = Core(rules, incarnation, Positions.of((p, p + 1) for p in self.model), history)
         self.merged, self.snapshot, self.ended = [], None, None
+        self.scales = []  # of every contribution that was merged
         self.crash_at_commit = False
 
     def receive(self, peer, message, payload, now):
-        if isinstance(message, m.Contribution):
-            flaw = "garbage" if bytes(payload) == b"garbage" else None
-            self.dispatch(s.ContributionArrived(peer, message, payload, norm=message.loss, flaw=flaw), now)
+        if isinstance(message, m.Contribution) and bytes(payload) == b"garbage":
+            self.dispatch(s.ContributionArrived(peer, message, payload, flaw="garbage"), now)
+        elif isinstance(message, m.Contribution):
+            positions, _, (norm, progress, wrong) = decode(payload, 3)
+            sketch = learning.sketch(positions, progress, wrong)
+            self.dispatch(s.ContributionArrived(peer, message, payload, norm, sketch=sketch), now)
         else:
             self.dispatch(s.MessageArrived(peer, message), now)
 
@@ -72,11 +79,12 @@ class CoordinatorNode:
                 case s.SendSnapshot(peer, stamp, offset):
                     if self.snapshot is None or self.snapshot[0] != stamp:
                         assert stamp.version == len(self.disk.commits), "a snapshot of a version that is gone"
-                        self.snapshot = stamp, encode(self.model).ljust(SNAPSHOT_BYTES, b"\xff")
+                        self.snapshot = stamp, encode(self.model, size=SNAPSHOT_BYTES)
                     self.send(peer, m.Snapshot(stamp.version, stamp.digest, offset), self.snapshot[1][offset:])
                 case s.Dismiss(peer, message):
                     self.dismiss(peer, message)
-                case s.Merge(parcel):
+                case s.Merge(parcel, _, scale):
+                    self.scales.append(scale)
                     self.merged.append(decode(parcel))
                 case s.CloseRound():
                     self.commit(action, now)
@@ -96,7 +104,7 @@ class CoordinatorNode:
             assert {at for _, at in self.merged} == {version}, "a gradient of another version"
         self.model += positions
         self.merged = []
-        payload = encode(positions)
+        payload = encode(positions, size=self.disk.commit_bytes)
         commit = m.Commit(version + 1, digest(self.model), len(payload))
         self.disk.commits.append((commit, payload))
         if self.crash_at_commit:
@@ -117,16 +125,19 @@ class Crash(Exception):
 
 
 class WorkerNode:
-    def __init__(self, overlaps, seeded):
+    def __init__(self, rules, seeded):
         """A `seeded` worker has built the run's first weights for itself; another has built other ones."""
-        self.overlaps, self.send = overlaps, lambda *sent: None
-        self.core = w.Membership(overlaps, MODEL, b"", m.Stamp(0, digest([] if seeded else [-1])))
+        self.rules, self.overlaps, self.send = rules, rules.overlaps, lambda *sent: None
+        self.core = w.Membership(rules.overlaps, MODEL, b"", m.Stamp(0, digest([] if seeded else [-1])))
         self.replica = [] if seeded else [-1]
         self.ahead = Counter()  # the weights minus the replica
         self.sent = Counter()
         self.version = self.began_at = 0
         self.training = None
+        self.rates = []  # of the steps of the lease under way
+        self.contribution_bytes = 0  # to pad them to
         self.next_fault = None
+        self.wrong = None  # one of learning.WRONGS, for as long as it lasts
         self.corrupted = self.exited = False
 
     def dispatch(self, event):
@@ -152,15 +163,17 @@ class WorkerNode:
             case w.Train():
                 self.training = action
             case w.Encode(lease, samples, seconds):
-                payload = encode(self.ahead.elements(), self.began_at)
+                positions, progress = list(self.ahead.elements()), len(self.replica) / self.rules.total_samples
+                norm = learning.norm(self.rates if self.overlaps else [1], self.wrong)
+                if self.next_fault == "huge":
+                    norm, self.next_fault = 1e9, None
+                payload = encode(positions, self.began_at, (norm, progress, self.wrong), self.contribution_bytes)
                 assert not (self.overlaps and self.sent), "two contributions are unanswered"
                 self.sent, self.ahead = self.ahead, Counter()
-                norm = 1.0  # travels as the loss
                 if self.next_fault == "garbage":
                     payload, self.next_fault = b"garbage", None
-                elif self.next_fault == "huge":
-                    norm, self.next_fault = 1e9, None
-                return w.Encoded(m.Contribution(lease, samples, samples, norm, seconds, len(payload)), payload)
+                loss = learning.loss(positions, progress, self.wrong)
+                return w.Encoded(m.Contribution(lease, samples, samples, loss, seconds, len(payload)), payload)
             case w.Exit():
                 self.exited = True
 
@@ -175,7 +188,10 @@ class WorkerNode:
 
     def step_size(self):
         lease, _, start = self.training
-        return min(lease.samples - start, max(1, lease.samples // (lease.steps if self.overlaps else 2)))
+        if self.overlaps:
+            steps = lease.optimizer_steps
+            return (-(-start * steps // lease.samples) + 1) * lease.samples // steps - start
+        return min(lease.samples - start, max(1, lease.samples // 2))
 
     def finish_step(self, seconds):
         size, (lease, _, start) = self.step_size(), self.training
@@ -185,6 +201,7 @@ class WorkerNode:
             self.dispatch(w.TrainingFailed("the loss is nan"))
             return
         if start == 0:
-            self.began_at = self.core.stamp.version
+            self.began_at, self.rates = self.core.stamp.version, []
+        self.rates.append(lease.rate * self.rules.schedule(lease.step + start * lease.steps // lease.samples))
         self.ahead.update(list(Positions(lease.positions))[start : start + size])
         self.dispatch(w.Trained(start + size, seconds))

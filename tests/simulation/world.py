@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import random
 from collections import Counter, deque
 
@@ -14,6 +15,7 @@ from tests.simulation.nodes import FROZEN, MODEL, CoordinatorNode, Crash, Disk, 
 
 TIMEOUT_S = 4.0
 TICK_S = 0.25
+STEP_COSTS = [(0.02, 0), (0.05, 0), (0.05, 0.02), (0.1, 0), (0.5, 0), (0, 0.1), (0.001, 0.3)]  # a sample's, a step's
 HARDWARE = m.Hardware(device="cpu", description="simulated", cores=1, threads=1, memory_bytes=0, simd="none")
 
 
@@ -24,11 +26,16 @@ class Connection:
         self.peer, self.machine = peer, machine
         self.ends = {side: Channel(now, TIMEOUT_S, 2**30) for side in ("coordinator", "worker")}
         self.arrives_at = dict.fromkeys(self.ends, now)
+        self.busy_until = dict.fromkeys(self.ends, now)  # the bottleneck on the way to each side
 
 
 class Machine:
-    def __init__(self, name, instance, sample_s, latency_s):
-        self.name, self.instance, self.sample_s, self.latency_s = name, instance, sample_s, latency_s
+    """A step takes `step_s`, and `sample_s` for each sample. `latency_s` is one way."""
+
+    def __init__(self, name, instance, sample_s, step_s, latency_s):
+        self.name, self.instance, self.sample_s, self.step_s = name, instance, sample_s, step_s
+        self.latency_s, self.jitter_s = latency_s, 0.0
+        self.up_bytes_per_s = self.down_bytes_per_s = math.inf
         self.node = self.connection = None
         self.inbox = deque()
         self.frozen_until = self.cut_off_until = 0.0
@@ -44,6 +51,7 @@ class World:
         self.disk, self.machines, self.connections = Disk(), [], {}
         self.coordinator = None
         self.seen = Counter()  # message kinds and faults, so that tests can tell what the histories reach
+        self.wrongdoers = set()  # the instances that were ever made wrong
         self.start_coordinator()
         self.later(TICK_S, self._tick)
 
@@ -65,11 +73,12 @@ class World:
 
     # Faults.
 
-    def start_worker(self, name=None, sample_s=None):
+    def start_worker(self, name=None, sample_s=None, step_s=0.0):
         number = next(self._numbers)
-        sample_s = sample_s or self.random.choice([0.02, 0.05, 0.05, 0.1, 0.5])
-        machine = Machine(name or f"w{number}", number, sample_s, self.random.choice([0.001, 0.01, 0.1]))
-        machine.node = WorkerNode(self.rules.overlaps, seeded=self.random.random() < 0.3)
+        if sample_s is None:
+            sample_s, step_s = self.random.choice(STEP_COSTS)
+        machine = Machine(name or f"w{number}", number, sample_s, step_s, self.random.choice([0.001, 0.01, 0.1]))
+        machine.node = WorkerNode(self.rules, seeded=self.random.random() < 0.3)
         self.machines.append(machine)
         self._dial(machine)
         return machine
@@ -88,6 +97,10 @@ class World:
 
     def partition(self, machine, seconds):
         machine.cut_off_until = self.now + seconds
+
+    def make_wrong(self, machine, wrong):
+        machine.node.wrong = wrong
+        self.wrongdoers.add(machine.instance)
 
     def ask_to_leave(self, machine):
         machine.inbox.append(w.LeaveAsked())
@@ -118,7 +131,8 @@ class World:
         self.tell(s.PauseSet(False))
         for machine in self.machines:
             machine.frozen_until = machine.cut_off_until = 0.0
-            machine.node.next_fault = None
+            machine.node.next_fault = machine.node.wrong = None
+            machine.up_bytes_per_s = machine.down_bytes_per_s = math.inf
             self.later(0, self._work, machine)
 
     # The network.
@@ -166,8 +180,12 @@ class World:
         for frames in connection.ends[side].drain(self.now):
             if self.loss and self.random.random() < self.loss:
                 continue
-            delay_s = machine.latency_s + self.jitter_s * self.random.random() ** 4
-            at = connection.arrives_at[other] = max(connection.arrives_at[other] + 1e-6, self.now + delay_s)
+            bytes_per_s = machine.up_bytes_per_s if side == "worker" else machine.down_bytes_per_s
+            sent_at = max(self.now, connection.busy_until[other]) + sum(map(len, frames)) / bytes_per_s
+            connection.busy_until[other] = sent_at
+            delay_s = machine.latency_s + machine.jitter_s * self.random.random()
+            delay_s += self.jitter_s * self.random.random() ** 4
+            at = connection.arrives_at[other] = max(connection.arrives_at[other] + 1e-6, sent_at + delay_s)
             self.later(at - self.now, self._arrive, connection, other, frames)
             if self.duplication and self.random.random() < self.duplication:
                 self.later(at - self.now + self.random.random(), self._arrive, connection, other, frames)
@@ -222,6 +240,10 @@ class World:
             self.kill_coordinator()
         else:
             self.coordinator.check()
+            for member in self.coordinator.core.roster:
+                self.seen["set aside"] += member.set_aside
+                self.seen["accused"] += member.standing.accused
+                assert member.instance in self.wrongdoers or not member.standing.accused, member.accusation
 
     def _deliver(self, machine, delivery):
         match delivery.message:
@@ -234,6 +256,9 @@ class World:
                 self.kill(machine)
             case m.Welcome():
                 machine.inbox.append((machine.connection, w.Welcomed()))
+                self._send(machine.connection, "worker", m.Heartbeat(self.now, 2 * machine.latency_s), b"")
+            case m.HeartbeatAck():
+                pass
             case _:
                 machine.inbox.append(delivery)
         self._work(machine)
@@ -249,7 +274,9 @@ class World:
             elif not node.dispatch(w.Idle(self.now)):
                 return
             elif node.training:
-                seconds = node.step_size() * machine.sample_s * self.random.uniform(0.8, 1.2)
+                begins_step = self.rules.overlaps or node.training.start == 0
+                seconds = machine.step_s * begins_step + node.step_size() * machine.sample_s
+                seconds *= self.random.uniform(0.8, 1.2)
                 self.later(seconds, self._finish_step, machine, seconds)
 
     def _feed(self, machine, event):

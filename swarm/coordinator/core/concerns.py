@@ -7,6 +7,7 @@ _NAMED = 3
 _IDLE_ROUNDS = 10
 _TURNS = 4  # under a quorum a worker has a part in only some rounds
 _REFUSALS = 2
+_SLOW_EXCHANGE_S = 0.5
 
 
 def awaited(late: list[Member], answered: int, now: float) -> str | None:
@@ -17,7 +18,7 @@ def awaited(late: list[Member], answered: int, now: float) -> str | None:
 
 
 def warnings(roster: Roster, has_quorum: bool) -> tuple[str, ...]:
-    members = roster.connected()
+    members = sorted(roster.connected(), key=lambda member: not member.standing.accused)
     patience = max(_IDLE_ROUNDS, _TURNS * len(members) * has_quorum)
     found = [text for member in members if (text := _warning(member, roster.rounds - member.last_round, patience))]
     return (*found[:_NAMED], *[f"and so for {len(found) - _NAMED} more"] * (len(found) > _NAMED))
@@ -28,8 +29,11 @@ def _doing(member: Member) -> str:
 
 
 def _warning(member: Member, idle_rounds: int, patience: int) -> str | None:
+    if member.set_aside:
+        return member.accusation
     if member.refused_in_a_row >= _REFUSALS:
-        return f"the last {member.refused_in_a_row} results of {member.name} were refused: {member.refusal}"
+        link = f"; its exchanges take {member.usual_exchange_s:.1f} s" * (member.usual_exchange_s >= _SLOW_EXCHANGE_S)
+        return f"the last {member.refused_in_a_row} results of {member.name} were refused: {member.refusal}{link}"
     if idle_rounds < patience:
         return None
     if member.state == "pending":

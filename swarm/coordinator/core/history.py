@@ -59,11 +59,11 @@ class History:
         """Whether the commits since take fewer bytes than a snapshot, or too few to matter."""
         return self.leads_on_from(replica) and self._bytes_since(replica) <= max(_FEW_BYTES, self._snapshot_bytes)
 
-    def is_caught_up(self, version: int, now: float) -> bool:
+    def is_caught_up(self, version: int, now: float, round_trip_s: float = 0.0) -> bool:
         if version >= self.version - 1:
             return True
         index = version - self._base.version
-        return index >= 0 and now - self._records[index].sent_at < _CAUGHT_UP_S
+        return index >= 0 and now - self._records[index].sent_at < _CAUGHT_UP_S + round_trip_s
 
     def bring_up(self, peer: int, name: str, sync: Sync, now: float) -> list[Action]:
         actions: list[Action] = []

@@ -13,6 +13,7 @@ Invariant: `committed`, `accepted`, `free` and the positions of the held loans n
 from dataclasses import dataclass
 from typing import Literal
 
+from swarm.bus.messages import Lease
 from swarm.coordinator.core.positions import Positions
 
 
@@ -20,12 +21,25 @@ from swarm.coordinator.core.positions import Positions
 class Loan:
     """The coordinator's record of a lease. It stays until the worker answers, so a stuck worker gets no more."""
 
-    id: int
+    lease: Lease
     owner: str
-    positions: Positions
+    positions: Positions  # once it is accepted, the finished ones
     round_size: float  # the samples of the whole round that it is a share of
     base: int  # committed samples when it was lent
     state: Literal["held", "lapsed", "void", "accepted"] = "held"
+    rate: float = 1.0  # the mean learning rate of its steps, as a part of the peak
+
+    @property
+    def batch(self) -> float:
+        return self.lease.samples / self.lease.optimizer_steps
+
+    @property
+    def id(self) -> int:
+        return self.lease.id
+
+    @property
+    def steps(self) -> float:
+        return len(self.positions) / self.batch
 
 
 class Ledger:
@@ -41,9 +55,9 @@ class Ledger:
     def remaining(self) -> Positions:
         return Positions.of([(0, self.total)]) - self.committed
 
-    def lend(self, id: int, owner: str, positions: Positions, round_size: float) -> Loan:
-        loan = Loan(id, owner, positions, round_size, base=len(self.committed))
-        self.free -= positions
+    def lend(self, lease: Lease, owner: str, round_size: float) -> Loan:
+        loan = Loan(lease, owner, Positions(lease.positions), round_size, base=len(self.committed))
+        self.free -= loan.positions
         self._open[loan] = None
         return loan
 

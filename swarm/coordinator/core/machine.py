@@ -98,7 +98,9 @@ class Core:
         if self.short_of_workers:
             joining = len(self.roster.connected()) - len(present)
             return f"workers: {len(present)} of {self._workers_needed} here" + f", {joining} joining" * bool(joining)
-        late = self._rounds.missing() or list(filter(is_stalled, present))
+        if not (trusted := self._rounds.suspects.trusted()):
+            return "a worker that is not set aside"
+        late = self._rounds.missing() or list(filter(is_stalled, trusted))
         return concerns.awaited(late, self._rounds.answered, now)
 
     def warnings(self) -> tuple[str, ...]:
@@ -112,7 +114,8 @@ class Core:
             self._out.append(s.EndRun(self._rounds.failure))
         elif not self.paused and not self._rounds.close_if_due(now) and not self.short_of_workers:
             self.has_begun = True
-            self._lending.lend(self._rounds.strikes.trusted(self.roster.caught_up()), now)
+            self._rounds.suspects.start_checks(now)
+            self._lending.lend(self._rounds.strikes.trusted(self._rounds.suspects.trusted()), now)
 
     def _on_message(self, peer: int, message: m.Message, now: float) -> None:
         member = self.roster.at(peer)
@@ -216,13 +219,14 @@ class Core:
 
     def _on_applied(self, member: Member, applied: m.Applied, now: float) -> None:
         if applied.exchange_s is not None:
-            member.exchange_s = applied.exchange_s
-            member.exchanges_s.append(max(0.0, applied.exchange_s - member.waited_s))
-        if not self.history.is_caught_up(applied.version, now):
+            member.note_exchange(applied.exchange_s)
+        if not self.history.is_caught_up(applied.version, now, member.round_trip_s):
+            member.note_behind(applied.version, now)
             return
-        member.behind_bytes = 0
+        member.behind_bytes, member.behind_at = 0, None
         self.history.downloaders.discard(member.name)
         if member.state == "pending":
+            member.queued_s = 0.0
             member.state = "paused" if self.paused else "active"
             count = len(self.roster.caught_up())
             self._out.append(JoinEvent(name=member.name, hardware=member.hardware, worker_count=count))

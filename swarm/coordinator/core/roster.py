@@ -4,6 +4,7 @@ pending  --caught up-->  active  <--pause, resume-->  paused
 any      --connection lost, left, sent away-->  dead  --Hello with its name-->  pending
 """
 
+import statistics
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,12 +12,27 @@ from dataclasses import dataclass, field
 from swarm.bus.messages import Hardware, Heartbeat, Hello, Refusal, Verdict, name_objection
 from swarm.coordinator.core.ledger import Loan
 from swarm.coordinator.core.rules import Rules
+from swarm.coordinator.core.step_cost import StepCostEstimator
 from swarm.events import WorkerState
 
 KEPT_DEAD = 64
 _KEPT_BARRED = 1024
 _KEPT_EXCHANGES = 5
 _SMOOTHING = 0.3
+
+
+@dataclass(slots=True)
+class Standing:
+    """Where a worker's process is in the life cycle that `suspects.py` describes."""
+
+    odd_rounds: int = 0
+    suspicion: str | None = None  # why it is set aside
+    accused: bool = False
+    checks: int = 0
+    passes: int = 0  # since the last failure
+    failures: int = 0
+    contradicted_by: set[str] = field(default_factory=set)
+    acquittals: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -33,15 +49,19 @@ class Member:
     busy_since: float = 0.0  # when it could begin on what it now owes
     training_since: float = 0.0  # with overlap that is earlier: it does not wait for the commit
     lent_at: float = 0.0
-    speed: float | None = None  # samples a second
+    speed: float | None = None  # samples a second, at the shares that it has had
+    timing: StepCostEstimator = field(default_factory=StepCostEstimator)
     turnaround_s: float = 0.0
-    measurements: int = 0
     exchange_s: float = 0.0  # its last, from hand-in to commit
     waited_s: float = 0.0  # in that, for the round to close
     exchanges_s: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_EXCHANGES))  # less that wait
+    has_been_late: bool = False  # so late that its work was refused
     # Keeping up.
     synced: bool = False  # commits go to it
     behind_bytes: int = 0
+    behind_at: tuple[int, float] | None = None  # the version that it last reported, and when, if commits were queued
+    queued_s: float = 0.0  # what those commits have taken since its last exchange
+    downloads_s: deque[float] = field(default_factory=lambda: deque(maxlen=_KEPT_EXCHANGES))  # of a commit, meanwhile
     resyncs: int = 0
     # Record.
     samples: int = 0
@@ -51,16 +71,58 @@ class Member:
     refusal: str = ""  # the reason of the last one
     last_round: int = 0  # in which it had a part, or at which it came
     faults: int = 0  # in a row, and shown to be its own
+    loss: float | None = None
+    agreement: float | None = None
+    expected_norm: float = 0.0  # of its last contribution
+    standing: Standing = field(default_factory=Standing)
     connected_at: float = 0.0
     earlier_connected_s: float = 0.0
 
-    def measure(self, samples: int, seconds: float) -> None:
+    @property
+    def set_aside(self) -> bool:
+        return self.standing.suspicion is not None
+
+    @property
+    def accusation(self) -> str | None:
+        if not self.standing.accused:
+            return None
+        return (
+            f"{self.name} is far from the other workers, so its work gets no weight: {self.standing.suspicion}. "
+            "Check its data, code and hardware"
+        )
+
+    @property
+    def round_trip_s(self) -> float:
+        return (self.telemetry and self.telemetry.round_trip_s) or 0.0
+
+    @property
+    def usual_exchange_s(self) -> float:
+        return statistics.median_low(self.exchanges_s) if self.exchanges_s else 0.0
+
+    @property
+    def usual_download_s(self) -> float:
+        return statistics.median_low(self.downloads_s) if len(self.downloads_s) > 1 else 0.0
+
+    def measure(self, samples: int, batch: float, seconds: float) -> None:
         speed = samples / max(seconds, 1e-4)
-        if self.speed is None or self.measurements < 2:  # the first one is mostly warm-up
+        if self.speed is None or self.timing.measurements < 2:  # the first one is mostly warm-up
             self.speed = speed
         else:
             self.speed += _SMOOTHING * (speed - self.speed)
-        self.measurements += 1
+        self.timing.observe(batch, batch / speed)
+
+    def note_exchange(self, seconds: float) -> None:
+        """Neither the wait for other workers nor a queue of earlier commits tells how long a round should be."""
+        own_s = max(0.0, seconds - self.waited_s)
+        self.exchanges_s.append(max(own_s - self.queued_s, min(own_s, self.usual_download_s)))
+        self.exchange_s, self.queued_s = seconds, 0.0
+
+    def note_behind(self, version: int, now: float) -> None:
+        """While commits queue up for a worker, the pace at which it applies them is that of its download."""
+        if self.behind_at and version > self.behind_at[0]:
+            self.downloads_s.append((now - self.behind_at[1]) / (version - self.behind_at[0]))
+            self.queued_s += self.usual_download_s * (version - self.behind_at[0])
+        self.behind_at = version, now
 
     def connected_s(self, now: float) -> float:
         return self.earlier_connected_s + (0.0 if self.peer is None else now - self.connected_at)
@@ -109,11 +171,13 @@ class Roster:
             self._dead.remove(member)
         if member.instance != hello.instance:
             member.instance, member.hardware = hello.instance, hello.hardware
-            member.speed, member.verdict, member.measurements, member.faults = None, None, 0, 0
+            member.speed, member.verdict, member.timing, member.faults = None, None, StepCostEstimator(), 0
+            member.loss, member.agreement, member.standing = None, None, Standing()
         member.state, member.peer, member.connected_at = "pending", peer, now
         member.behind_bytes = member.resyncs = member.refused_in_a_row = 0
-        member.last_round = self.rounds
+        member.last_round, member.behind_at = self.rounds, None
         member.exchanges_s.clear()
+        member.downloads_s.clear()
         self._by_peer[peer] = member
         return member
 

@@ -1,8 +1,8 @@
 """From contributions to a commit: which are accepted, with what weight, and when the round closes.
 
 A contribution of ordinary size is merged as it comes. Any other waits for the close, as do all of the first round's,
-when there is nothing yet to compare with. Then an outsized delta is clipped. An outsized gradient goes to another
-worker for a second opinion, and stands if that agrees, so that gradient mode stays exact.
+when there is nothing yet to compare with. Then a delta that is too large is clipped. An outsized gradient goes to
+another worker for a second opinion, and stands if that agrees, so that gradient mode stays exact.
 """
 
 import logging
@@ -10,18 +10,21 @@ import statistics
 from dataclasses import dataclass
 
 from swarm.bus.messages import Release, Verdict
-from swarm.coordinator.core.guard import GROSS, MAX_STRIKES, OUTSIZED, Strikes, Yardstick
+from swarm.coordinator.core.comparison import JURY, Result, direction_of
+from swarm.coordinator.core.guard import CLIP, GROSS, MAX_STRIKES, OUTSIZED, Strikes, Work, Yardstick
 from swarm.coordinator.core.ledger import Ledger, Loan
 from swarm.coordinator.core.lending import Lending, owed
 from swarm.coordinator.core.roster import Member, Roster
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.signals import Action, CloseRound, ContributionArrived, Merge, Send
+from swarm.coordinator.core.suspects import Suspects
 
 log = logging.getLogger(__name__)
 
 _GRACE = 0.75  # of a lease's training time. Workers hold a lease ahead, so this much waiting stalls nobody.
 _MIN_GRACE_S = 0.05
-_JURY = 3  # contributions that the first round waits for, so that a broken one is outvoted
+_RESIDUAL = 0.9  # of its last delta's norm may be in a worker's next one, from what top-k had left unsent
+_LARGE_GRADIENT = 3.0  # times the usual; one that stays so is ground for a check
 _OUTSIZED_BUFFERS = 100.0
 _FRESH_ROUNDS = 2  # older buffers are ignored
 
@@ -30,15 +33,17 @@ _FRESH_ROUNDS = 2  # older buffers are ignored
 class _Entry:
     member: Member
     loan: Loan
+    result: Result
     count: int
-    loss: float
     seconds: float
-    norm: float
     buffer_norm: float
     parcel: object
     arrived_at: float
     lag: float
-    weight: float | None = None  # set when it is merged
+    work: Work
+    expected_norm: float = 0.0
+    weight: float | None = None  # set when it is merged, ...
+    size: float = 1.0  # ... as is this: how many times the usual its norm is
     is_gross: bool = False  # then so is what its worker has not sent yet, which would spoil the next ones
 
     @property
@@ -54,9 +59,10 @@ class Rounds:
     def __init__(self, rules: Rules, ledger: Ledger, roster: Roster, lending: Lending, out: list[Action]) -> None:
         self._rules, self._ledger, self._roster, self._lending, self._out = rules, ledger, roster, lending, out
         self.strikes = Strikes()
+        self.suspects = Suspects(ledger, roster, lending)
         self.failure: str | None = None
         self._entries: list[_Entry] = []
-        self._norms, self._densities, self._buffer_norms = Yardstick(), Yardstick(), Yardstick()
+        self._norms, self._densities, self._buffer_norms = Yardstick(grows_with_work=True), Yardstick(), Yardstick()
         self._close_at: float | None = None
 
     @property
@@ -75,26 +81,38 @@ class Rounds:
         flaw = arrival.flaw
         if not 0 < header.samples <= len(loan.positions):
             flaw = f"it claims {header.samples} samples of a lease of {len(loan.positions)}"
-        self._clock(member, 0 if flaw else header.samples, header.seconds, now)
-        if flaw:
+        self._clock(member, loan, 0 if flaw else header.samples, header.seconds, now)
+        result = Result(member, loan, header.samples, header.loss, arrival.norm, direction_of(arrival.sketch))
+        if member.set_aside:
+            self._turn_down(
+                member, loan, f"this worker is being checked against the others: {member.standing.suspicion}"
+            )
+            self.suspects.on_result(member, loan, flaw or (result if header.count else None))
+        elif flaw:
             self._strike(member, loan, flaw)
         elif loan.state == "void":
+            member.has_been_late = True
             self._turn_down(member, loan, "another worker's result came first")
         elif self._staleness(loan) > self._rules.max_staleness:
+            member.has_been_late = True
             self._turn_down(member, loan, f"it is more than {self._rules.max_staleness} rounds late (--max-staleness)")
         else:
-            sizes = arrival.norm, arrival.buffer_norm
             lag, member.exchange_s = min(1.0, member.exchange_s / max(header.seconds, 1e-4)), 0.0
-            entry = _Entry(member, loan, header.count, header.loss, header.seconds, *sizes, arrival.parcel, now, lag)
-            self._accept(entry, header.samples)
+            steps = header.samples / loan.batch
+            work = Work(header.samples, steps, loan.rate) if self._rules.overlaps else Work(header.samples)
+            entry = _Entry(
+                member, loan, result, header.count, header.seconds, arrival.buffer_norm, arrival.parcel, now, lag, work
+            )
+            self._accept(entry)
 
     def on_release(self, member: Member, release: Release, now: float) -> None:
         if loan := _find(member, release.lease):
-            self._clock(member, min(release.samples, len(loan.positions)), release.seconds, now)
+            self._clock(member, loan, min(release.samples, len(loan.positions)), release.seconds, now)
             if release.fault is None:
                 self._lending.close(member, loan)
             else:
                 self._strike(member, loan, release.fault)
+                self.suspects.on_result(member, loan, release.fault)
 
     def verdict(self, member: Member, lease: int) -> Verdict:
         if member.verdict and member.verdict.lease == lease:
@@ -108,7 +126,8 @@ class Rounds:
             return False
         waiting = [entry for entry in self._entries if entry.weight is None]
         if len(waiting) == len(self._entries) and len({entry.member for entry in waiting}) > 1:
-            self._norms, self._densities = Yardstick(), Yardstick()  # everybody is outsized: that is the new usual
+            self._norms.clear()  # everybody is outsized: that is the new usual
+            self._densities.clear()
         for entry, size, count in [(entry, *self._excess(entry)) for entry in waiting]:
             self._judge(entry, size, count)
         if not self._entries or self.failure or not self._is_due(now):
@@ -119,10 +138,12 @@ class Rounds:
         return True
 
     def on_commit(self, version: int, now: float) -> None:
+        self._review()
         self._ledger.commit()
         self._roster.rounds += 1
         self._lending.doubt_idleness([entry.member for entry in self._entries])
-        self._lending.tempo.after_commit(self._roster.caught_up(), sum(entry.samples for entry in self._entries))
+        training = [member for member in self._roster.connected() if not member.set_aside]
+        self._lending.tempo.after_commit(training, sum(entry.samples for entry in self._entries))
         for entry in self._entries:
             member = self._roster.named(entry.member.name) or entry.member  # it may have been forgotten, and be back
             member.samples += entry.samples
@@ -136,45 +157,71 @@ class Rounds:
                 self._out.append(Send(member.peer, member.verdict))
         self._entries, self._close_at = [], None
 
-    def _clock(self, member: Member, samples: int, training_s: float, now: float) -> None:
+    def _review(self) -> None:
+        """Gross results are left out, since they have their own way of ending a worker's stay."""
+        entries = [
+            entry for entry in self._entries if entry.count and not entry.is_gross and entry.member.peer is not None
+        ]
+        limit = CLIP if self._rules.overlaps else _LARGE_GRADIENT
+        oversized = {
+            each.member: f"its norm is {each.size:.3g} times the usual" for each in entries if each.size > limit
+        }
+        self.suspects.review([entry.result for entry in entries], oversized)
+
+    def _clock(self, member: Member, loan: Loan, samples: int, training_s: float, now: float) -> None:
         turnaround_s = now - member.busy_since
         member.turnaround_s += (turnaround_s - member.turnaround_s) / 2
         member.busy_since = member.training_since = now
-        if samples:  # Without overlap the round waits for the worker's link too, so that counts against its speed.
-            member.measure(samples, training_s if self._rules.overlaps else turnaround_s)
+        if samples and self._rules.overlaps:
+            member.measure(samples, loan.batch, training_s)
+        elif samples:  # Without overlap the round waits for the worker's link too, so that counts against its speed.
+            member.measure(samples, samples, turnaround_s)
 
     def _staleness(self, loan: Loan) -> float:
         rounds = (len(self._ledger.committed) - loan.base) / self._lending.tempo.longest_samples
         return rounds - (self._rules.leases_per_worker - 1)
 
-    def _accept(self, entry: _Entry, samples: int) -> None:
-        self._lending.tell_losers(self._ledger.accept(entry.loan, samples))
+    def _accept(self, entry: _Entry) -> None:
+        self._lending.tell_losers(self._ledger.accept(entry.loan, entry.work.samples))
         if not self._rules.overlaps:
             entry.member.loans.remove(entry.loan)
         for later in entry.member.loans:  # it was only late
             self._ledger.renew(later)
         self._entries.append(entry)
-        if self._norms and max(excess := self._excess(entry)) <= OUTSIZED:
+        if self._norms and self._is_ordinary(*(excess := self._excess(entry))):
             self._merge(entry, *excess)
 
     def _excess(self, entry: _Entry) -> tuple[float, float]:
         """How many times the usual its norm is, and its count."""
-        return (
-            self._norms.excess(entry.norm, ((peer.norm, peer.samples) for peer in self._entries)),
-            self._densities.excess(entry.density, ((peer.density, peer.samples) for peer in self._entries)),
-        )
+        norm = self._norms.usual(entry.work, ((peer.result.norm, peer.work) for peer in self._entries))
+        density = self._densities.usual(entry.work, ((peer.density, peer.work) for peer in self._entries))
+        entry.expected_norm = max(norm, _RESIDUAL * entry.member.expected_norm * self._rules.overlaps)
+        return _ratio(entry.result.norm, entry.expected_norm), _ratio(entry.density, density)
+
+    @property
+    def _norm_limit(self) -> float:
+        """A lone worker has only its own past to be measured by, and a large step may well be right."""
+        return CLIP if self._rules.overlaps and len(self.suspects.trusted()) > 1 else OUTSIZED
+
+    def _is_ordinary(self, size: float, count: float) -> bool:
+        return size <= self._norm_limit and count <= OUTSIZED
 
     def _judge(self, entry: _Entry, size: float, count: float) -> None:
         excess, member = max(size, count), entry.member
         what = f"its {'norm' if size >= count else 'count'} is {excess:.3g} times the usual"
-        if excess <= OUTSIZED:
+        if self._is_ordinary(size, count):
             self._merge(entry, size, count)
         elif self._rules.overlaps:
-            log.warning("clipped a delta from %s: %s", member.name, what)
+            log.log(
+                logging.WARNING if excess > 2 * CLIP else logging.DEBUG,
+                "clipped a delta from %s: %s",
+                member.name,
+                what,
+            )
             entry.is_gross = excess > GROSS
             member.faults += entry.is_gross
             self._merge(entry, size, count, clip=True)
-        elif self.strikes.confirms(entry.loan.positions, member) or self._roster.caught_up() == [member]:
+        elif self.strikes.confirms(entry.loan.positions, member) or self.suspects.trusted() == [member]:
             self._merge(entry, size, count)
         else:
             log.log(logging.WARNING if excess > GROSS else logging.DEBUG, "checking on %s: %s", member.name, what)
@@ -184,23 +231,25 @@ class Rounds:
             self._refuse(member, entry.loan.id, what)
 
     def _merge(self, entry: _Entry, size: float, count: float, clip: bool = False) -> None:
-        self._norms.note(entry.norm, entry.samples, size)
-        self._densities.note(entry.density, entry.samples, count)
+        self._norms.note(entry.result.norm, entry.work, size)
+        self._densities.note(entry.density, entry.work, count)
+        entry.size, entry.member.expected_norm = size, entry.expected_norm
         ordinary = max(size, count) <= OUTSIZED
         if ordinary:
             entry.member.faults = 0
         for guilty in self.strikes.settle(entry.loan.positions, entry.member, ordinary):
             guilty.faults += 1
         entry.weight = entry.count / (count if clip and count > OUTSIZED else 1)
-        scale = 1 / size if clip and size > OUTSIZED else 1.0
+        scale = (1 if size > OUTSIZED else CLIP) / size if clip and size > self._norm_limit else 1.0
         fresh = not clip and self._staleness(entry.loan) <= _FRESH_ROUNDS
         self._out.append(Merge(entry.parcel, entry.weight, scale, fresh and self._has_usual_buffers(entry)))
         entry.parcel = None
 
     def _has_usual_buffers(self, entry: _Entry) -> bool:
         """Adam gives deltas of the usual size even on wildly scaled inputs, but running statistics show them."""
-        excess = self._buffer_norms.excess(entry.buffer_norm, ((p.buffer_norm, p.samples) for p in self._entries))
-        self._buffer_norms.note(entry.buffer_norm / max(1.0, excess / 2), entry.samples, 1.0)
+        usual = self._buffer_norms.usual(entry.work, ((peer.buffer_norm, peer.work) for peer in self._entries))
+        excess = _ratio(entry.buffer_norm, usual)
+        self._buffer_norms.note(entry.buffer_norm / max(1.0, excess / 2), entry.work, 1.0)
         if excess > _OUTSIZED_BUFFERS:
             log.warning("ignored the buffers of %s: they moved %.3g times as far as usual", entry.member.name, excess)
         return excess <= _OUTSIZED_BUFFERS
@@ -220,7 +269,9 @@ class Rounds:
     def _refuse(self, member: Member, lease: int, reason: str) -> None:
         log.debug("refused lease %d of %s: %s", lease, member.name, reason)
         member.refused += 1
-        member.refused_in_a_row, member.refusal = member.refused_in_a_row + 1, reason
+        member.waited_s = 0.0
+        if not member.set_aside:
+            member.refused_in_a_row, member.refusal = member.refused_in_a_row + 1, reason
         if member.peer is not None and member.synced:
             self._out.append(Send(member.peer, Verdict(lease, "refused", reason=reason)))
 
@@ -229,7 +280,7 @@ class Rounds:
             return not self._ledger.remaining.first(self._rules.batch_size) - self._ledger.accepted
         if not (missing := self.missing()):
             return True
-        if not self._norms and len(self._entries) < _JURY:
+        if not self._norms and len(self._entries) < JURY:  # so that a broken one is outvoted
             return False
         if self._rules.quorum is not None:
             return len(self._entries) >= self._rules.quorum
@@ -243,7 +294,7 @@ class Rounds:
         weights = [entry.weight or 0.0 for entry in self._entries]
         total = sum(weights)
         part = min(1.0, sum(entry.samples / entry.loan.round_size for entry in self._entries))
-        losses = (weight * entry.loss for weight, entry in zip(weights, self._entries, strict=True) if weight)
+        losses = (weight * entry.result.loss for weight, entry in zip(weights, self._entries, strict=True) if weight)
         return CloseRound(
             positions=self._ledger.accepted,
             part=1.0 if self._rules.lockstep else part,
@@ -253,6 +304,10 @@ class Rounds:
             worker_count=len(self._roster.caught_up()),
             lag=statistics.fmean([entry.lag for entry in self._entries], weights) if total else 0.0,
         )
+
+
+def _ratio(value: float, usual: float) -> float:
+    return value / usual if usual else 1.0
 
 
 def _find(member: Member, lease: int) -> Loan | None:

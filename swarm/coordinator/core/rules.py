@@ -1,5 +1,6 @@
 """The settings that the core goes by, and what each mode makes of rounds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +13,7 @@ class Rules:
     local_steps: int
     auto_steps: bool = False  # then `local_steps` is the least
     shares_rate: bool = False  # whether the workers' learning rate falls with their number
+    schedule: Callable[[int], float] = lambda step: 1.0  # the part of the peak learning rate that applies to a step
     quorum: int | None = None
     max_staleness: int = 8
     min_workers: int = 1

@@ -2,9 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from swarm.bus.messages import Commit, Contribution, Message, Payload, Stamp
 from swarm.coordinator.core.positions import Positions
 from swarm.events import JoinEvent, LeaveEvent
+
+Sketch = NDArray[np.float32]  # a short vector with the direction of a contribution
 
 
 class MessageArrived(NamedTuple):
@@ -21,6 +26,7 @@ class ContributionArrived(NamedTuple):
     norm: float = 0.0
     buffer_norm: float = 0.0  # of the change to the buffers
     flaw: str | None = None
+    sketch: Sketch | None = None
 
 
 class PeerLost(NamedTuple):

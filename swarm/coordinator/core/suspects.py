@@ -1,0 +1,144 @@
+"""Finding a worker whose results are wrong at the ordinary size: wrong labels, a flipped sign, a faulty device.
+
+    trusted    --its results keep standing apart-->      set aside
+    set aside  --it passes a check-->                    trusted, and it takes twice as much to set it aside again
+    set aside  --it fails checks against two workers-->  accused, which is to say named in a warning
+    accused    --it passes three checks, failing none--> trusted
+
+The work of a worker that is set aside gets no weight, and its samples are lent to the others. In a *check* it trains a
+copy of a trusted worker's lease. On the same samples, sound workers agree far better than they otherwise do, whatever
+their speed or age. So a cheap and sensitive test can pick the suspects, and a wrong pick costs a lease or two. Where
+the loss itself is random, as in reinforcement learning, checks may show nothing, and the worker is then trusted again.
+"""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from swarm.coordinator.core.comparison import Comparison, Result, show
+from swarm.coordinator.core.ledger import Ledger, Loan
+from swarm.coordinator.core.lending import Lending, owed
+from swarm.coordinator.core.roster import Member, Roster, Standing
+
+log = logging.getLogger(__name__)
+
+_ODD_ROUNDS = 3  # more than its ordinary ones, before a worker is first set aside
+_MOST_DOUBLINGS = 4
+_FAILURES_TO_ACCUSE = 2
+_PASSES_TO_CLEAR = 3
+_MOST_CHECKS = 6  # that show nothing either way, before a worker gets the benefit of the doubt
+_LARGEST_NORM = 3.0  # times the other worker's, on the same samples
+
+
+@dataclass(eq=False)
+class _Check:
+    original: Loan
+    copy: Loan
+    reference: Result | None = None  # the trusted worker's
+    result: Result | None = None
+
+
+class Suspects:
+    def __init__(self, ledger: Ledger, roster: Roster, lending: Lending) -> None:
+        self._ledger, self._roster, self._lending = ledger, roster, lending
+        self._comparison = Comparison()
+        self._checks: dict[Member, _Check] = {}
+
+    def trusted(self) -> list[Member]:
+        return [member for member in self._roster.caught_up() if not member.set_aside]
+
+    def review(self, results: list[Result], oversized: dict[Member, str]) -> None:
+        """Takes a closing round's results. `oversized` tells whose were too large, and how."""
+        oddities = self._comparison.add_round(results, len(self._ledger.committed), self._lending.tempo.longest_samples)
+        for result, oddity in zip(results, oddities, strict=True):
+            member, standing = result.member, result.member.standing
+            oddity = oddity or oversized.get(member)
+            standing.odd_rounds = max(0, standing.odd_rounds + (1 if oddity else -1))
+            enough = _ODD_ROUNDS * 2 ** min(standing.acquittals, _MOST_DOUBLINGS)
+            if oddity and standing.odd_rounds >= enough and self._leaves_a_majority(member):
+                log.debug("checking on %s: %s", member.name, oddity)
+                standing.suspicion, standing.odd_rounds = oddity, 0
+                self._lending.recall(member)
+        for member, check in list(self._checks.items()):
+            check.reference = next((each for each in results if each.loan is check.original), check.reference)
+            self._decide(member, check)
+
+    def start_checks(self, now: float) -> None:
+        suspects = [member for member in self._roster.caught_up() if member.set_aside]
+        self._checks = {member: check for member, check in self._checks.items() if member in suspects}
+        trusted = self.trusted() if suspects else []
+        for member in suspects:
+            # Either of two workers that disagree may be the wrong one, so an accusation takes a second witness.
+            standing = member.standing
+            witnesses = [other for other in trusted if standing.accused or other.name not in standing.contradicted_by]
+            if not witnesses and not standing.accused:
+                member.standing = Standing(acquittals=standing.acquittals)
+            elif not member.loans and not self._awaits_reference(member):
+                # Of the leases under way, the one whose worker is nearest in speed, so that both end together.
+                speed = member.speed or 1.0
+                by_speed = sorted(witnesses, key=lambda other: abs(math.log((other.speed or 1.0) / speed)))
+                if original := next(filter(None, map(owed, by_speed)), None):
+                    self._checks[member] = _Check(original, self._lending.lend_copy(member, original, now))
+
+    def on_result(self, member: Member, loan: Loan, result: Result | str | None) -> None:
+        """From a worker that is set aside. A string says why the result is unusable; None, that it holds nothing."""
+        check = self._checks.get(member)
+        if check is None or check.copy is not loan:
+            return
+        if isinstance(result, str):
+            self._conclude(member, result)
+        elif result:
+            check.result = result
+            self._decide(member, check)
+
+    def _leaves_a_majority(self, member: Member) -> bool:
+        trusted = self.trusted()
+        return member in trusted and 2 * (len(trusted) - 1) > len(self._roster.caught_up())
+
+    def _awaits_reference(self, member: Member) -> bool:
+        check = self._checks.get(member)
+        if check is None or check.result is None:
+            return False
+        original = check.original
+        return original.state == "held" or (
+            original.state == "accepted" and bool(original.positions & self._ledger.accepted)
+        )
+
+    def _decide(self, member: Member, check: _Check) -> None:
+        result, reference = check.result, check.reference
+        if result is None or reference is None:
+            return
+        if result.direction is not None and reference.direction is not None:
+            result.agreement = float(result.direction @ reference.direction)
+        show(result)
+        agrees = (result.agreement or 0.0) > self._comparison.cosine_tolerance(deviations=1)
+        if fault := self._fault(result, reference):
+            member.standing.contradicted_by.add(reference.member.name)
+        self._conclude(member, fault, agrees)
+
+    def _fault(self, result: Result, reference: Result) -> str | None:
+        other = f"that of {reference.member.name} on the same samples"
+        if abs(result.loss - reference.loss) > self._comparison.loss_tolerance(reference, reference.loss, deviations=3):
+            return f"its loss is {result.loss:.3g}, and {other} is {reference.loss:.3g}"
+        if (result.agreement or 0.0) < -self._comparison.cosine_tolerance(deviations=2):
+            return f"its update opposes {other} (cosine {result.agreement:.2f})"
+        if result.norm > _LARGEST_NORM * reference.norm > 0:
+            return f"its update is {result.norm / reference.norm:.3g} times as large as {other}"
+        return None
+
+    def _conclude(self, member: Member, fault: str | None, agrees: bool = False) -> None:
+        del self._checks[member]
+        standing = member.standing
+        standing.checks += 1
+        if fault:
+            standing.suspicion, standing.passes, standing.failures = fault, 0, standing.failures + 1
+            if standing.failures == _FAILURES_TO_ACCUSE:
+                standing.accused = True
+                log.warning("%s", member.accusation)
+            return
+        standing.passes += agrees
+        if not standing.accused and (agrees or standing.checks >= _MOST_CHECKS):
+            member.standing = Standing(acquittals=standing.acquittals + 1)
+        elif standing.passes >= _PASSES_TO_CLEAR:
+            log.warning("%s agrees with the others again, and its work counts again", member.name)
+            member.standing = Standing(acquittals=standing.acquittals)

@@ -1,0 +1,129 @@
+"""Deltas that are too large, and workers that are wrong at the ordinary size. In simulated time."""
+
+import math
+
+import pytest
+
+from tests.simulation.learning import WRONGS
+from tests.simulation.world import World
+
+DELTA = {"mode": "delta", "batch_size": 24, "local_steps": 10, "total_samples": 240 * 60}
+GRADIENT = {"mode": "gradient", "batch_size": 96, "local_steps": 1, "total_samples": 96 * 100}
+both_modes = pytest.mark.parametrize("rules", [DELTA, GRADIENT], ids=["delta", "gradient"])
+
+
+def start(rules, workers, seed=0, **more):
+    world = World(seed, start_workers=workers, **rules | more)
+    for _ in range(workers):
+        world.start_worker(sample_s=0.005).latency_s = 0.002
+    return world
+
+
+def rounds(world, count):
+    version = len(world.disk.commits) + count
+    while len(world.disk.commits) < version and not world.ended:
+        world.run(0.01)
+
+
+def member(world, index):
+    return world.coordinator.core.roster.named(world.machines[index].name)
+
+
+def warm_up_and_decay(step):
+    return (step + 1) / 100 if step < 100 else (1 + math.cos(math.pi * min(1, step / 6000))) / 2
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_no_sound_delta_is_clipped_when_rounds_or_rates_change(workers):
+    rules = {"batch_size": 4, "total_samples": 4 * 6000, "auto_steps": True, "schedule": warm_up_and_decay}
+    world, lengths = start(DELTA | rules, workers), []
+    for latency_s in (0.002, 1.9, 0.002):
+        for machine in world.machines:
+            machine.latency_s = latency_s
+        rounds(world, 25 if latency_s < 1 else 8)
+        lengths.append(world.coordinator.core.round_steps)
+    rounds(world, 10**4)
+    assert lengths[1] > 20 * max(lengths[0], lengths[2])
+    assert set(world.coordinator.scales) == {1}
+
+
+def test_a_delta_of_ten_times_the_median_is_clipped_to_twice():
+    world = start(DELTA, 4)
+    rounds(world, 5)
+    world.make_wrong(world.machines[0], "size")
+    rounds(world, 3)
+    clipped = [scale for scale in world.coordinator.scales if scale != 1]
+    assert clipped and [9.9 * scale for scale in clipped] == pytest.approx([2] * len(clipped), rel=0.15)
+
+
+@both_modes
+@pytest.mark.parametrize("wrong", WRONGS)
+@pytest.mark.parametrize("workers", [3, 4, 8])
+def test_a_wrong_worker_is_named_gets_no_weight_and_is_taken_back_when_it_is_mended(rules, wrong, workers, caplog):
+    world = start(rules, workers, batch_size=rules["batch_size"] * workers // 4, total_samples=10**6)
+    core, name = world.coordinator.core, world.machines[0].name
+    rounds(world, 5)
+    world.make_wrong(world.machines[0], wrong)
+    rounds(world, 14)
+    assert [text.split()[0] for text in core.warnings()] == [name]
+    assert f"{name} is far from the other workers" in caplog.text
+    credited = member(world, 0).samples
+    rounds(world, 10)
+    assert member(world, 0).samples == credited
+    assert core.ledger.remaining.ranges[0][0] > len(core.ledger.committed) - 2 * world.rules.batch_size * 10, (
+        "none left behind"
+    )
+
+    world.machines[0].node.wrong = None
+    rounds(world, 14)
+    assert core.warnings() == ()
+    assert member(world, 0).samples > credited
+
+
+@both_modes
+def test_a_run_with_a_wrong_worker_finishes_as_soon_as_one_without_it(rules):
+    beside, without = start(rules, 4), start(rules, 3)
+    beside.make_wrong(beside.machines[0], "sign")
+    for world in (beside, without):
+        rounds(world, 10**4)
+        assert sorted(world.coordinator.model) == list(range(rules["total_samples"]))
+    assert beside.now < 1.05 * without.now
+
+
+@pytest.mark.parametrize("more", [DELTA, DELTA | {"quorum": 1}, GRADIENT], ids=["delta", "quorum", "gradient"])
+@pytest.mark.parametrize("seed", range(2))
+def test_slow_far_and_new_workers_lose_next_to_no_work(more, seed):
+    """The world itself fails a history in which a sound worker is accused."""
+    world = start(more, 2, seed, total_samples=3 * more["total_samples"], auto_steps=True)
+    for sample_s, step_s, latency_s in [(0.05, 0, 0.002), (0, 0.1, 0.3), (0.002, 0, 0.002), (0.02, 0, 0.5)]:
+        rounds(world, 10)
+        world.start_worker(sample_s=sample_s, step_s=step_s).latency_s = latency_s
+    rounds(world, 10**4)
+    assert world.seen["refused"] < 0.02 * world.seen["committed"]
+
+
+def test_of_two_workers_neither_is_blamed():
+    world = start(DELTA, 2)
+    world.make_wrong(world.machines[0], "sign")
+    rounds(world, 20)
+    assert not world.seen["set aside"]
+    assert member(world, 0).agreement < -0.05
+
+
+def test_a_run_waits_rather_than_train_on_a_named_worker_alone_until_that_is_restarted():
+    world = start(DELTA, 3)
+    wrong = world.machines[0]
+    world.make_wrong(wrong, "labels")
+    rounds(world, 12)
+    for machine in world.machines[1:]:
+        world.kill(machine)
+    world.run(5)
+    version = len(world.disk.commits)
+    world.cut(wrong)
+    world.run(30)
+    assert len(world.disk.commits) == version
+    assert world.coordinator.core.waiting_for(world.now) == "a worker that is not set aside"
+    world.kill(wrong)
+    world.start_worker(wrong.name, sample_s=0.005)
+    world.run(30)
+    assert len(world.disk.commits) > version
