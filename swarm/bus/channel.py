@@ -4,11 +4,10 @@ What a user of a Channel may rely on:
 - Messages arrive whole, once and in order, or the channel breaks. Packets are numbered: a repeat is dropped and a
   gap breaks the channel. Nothing is sent twice here; recovery is the protocol's job, on a new connection.
 - Only a window of bytes is unacknowledged at any time, so memory is bounded and URGENT messages, which skip the
-  queue, wait behind a fraction of a second of data. The window follows the measured delay.
+  queue, wait behind a fraction of a second of data. window.py decides its size.
 - Any packet is a sign of life. A silent peer is pinged, and breaks the channel after `timeout_s`.
 """
 
-import math
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,14 +17,10 @@ import numpy as np
 
 from swarm.bus import wire
 from swarm.bus.messages import MAX_PROBE, URGENT, Chunk, Credit, Frozen, Message, Payload, Ping, Probe, Snapshot
+from swarm.bus.window import MAX_IN_FLIGHT, MIN_CHUNK, SendWindow
 from swarm.bus.wire import Packet
 from swarm.errors import ProtocolError
 
-MIN_WINDOW = 64 * 1024
-MAX_WINDOW = 8 * 1024 * 1024
-MIN_CHUNK = MIN_WINDOW // 4
-MAX_IN_FLIGHT = 256  # packets; well under the sockets' high-water marks
-_QUEUEING_S = 0.25  # the delay that the window may add to the link's own
 _RUSH_S = 0.005  # Between packets. Holding a credit back for longer would pass for queueing.
 _WRAP = 2**32
 
@@ -63,27 +58,24 @@ class _Stream(Generic[_Data]):
     done: int = 0
 
 
-class _Flight(NamedTuple):
-    sequence: int
-    size: int
-    sent_at: float
-
-
 class Channel:
     def __init__(self, now: float, timeout_s: float, max_payload: int) -> None:
         self.timeout_s = timeout_s
         self.max_payload = max_payload
         self.traffic = Traffic()
+        self.window = SendWindow()
         self._urgent: deque[Message] = deque()
         self._queue: deque[_Stream[Source]] = deque()
-        self._flights: deque[_Flight] = deque()
+        self._unacknowledged: deque[int] = deque()  # sequence numbers
         self._incoming: _Stream[memoryview] | None = None
         self._sent = self._received = 0
-        self._flying_bytes = self._owed_bytes = self._owed_packets = 0
-        self._in_a_rush = False
-        self._window = MIN_WINDOW
-        self._shortest_trip_s = math.inf
-        self._heard_at = self._pinged_at = now
+        self._owed_bytes = self._owed_packets = 0
+        self._in_a_rush = self._was_pinged = False
+        self._opened_at = self._heard_at = self._pinged_at = now
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._queue)
 
     def put(self, message: Message, payload: Source = b"") -> None:
         """Queue a message. The payload is not copied, and must not change afterwards."""
@@ -99,12 +91,14 @@ class Channel:
 
     def drain(self, now: float) -> list[list[Payload]]:
         """The packets that may go out now."""
-        packets = [self._pack(message) for message in self._urgent]
-        self._urgent.clear()
-        while self._queue and self._flying_bytes < self._window and len(self._flights) < MAX_IN_FLIGHT:
-            packets.append(self._next_piece(now))
-        if self._owes_credit():
-            packets.append(self._pack(Credit()))
+        packets = []
+        if self._owes_credit():  # first, since any other packet would acknowledge without telling the time
+            self._was_pinged = False
+            packets.append(self._pack(Credit(max(0.0, now - self._opened_at))))
+        while self._urgent:
+            packets.append(self._pack(self._urgent.popleft()))
+        while self._queue and (size := self.window.room(now)):
+            packets.append(self._next_piece(size, now))
         return packets
 
     def receive(self, frames: Sequence[Payload], now: float) -> Delivery | None:
@@ -118,9 +112,9 @@ class Channel:
             raise ChannelBrokenError("messages were lost on the way")
         self._in_a_rush = now - self._heard_at < _RUSH_S
         self._received, self._heard_at = packet.sequence, now
-        self._settle(packet.acknowledged, now)
+        self._settle(packet, now)
         if isinstance(packet.message, Ping):
-            self._urgent.append(Credit())
+            self._was_pinged = True
         if isinstance(packet.message, URGENT):
             return None if isinstance(packet.message, (Ping, Credit)) else Delivery(packet.message)
         self._owed_bytes += len(packet.piece)
@@ -144,7 +138,9 @@ class Channel:
         return Delivery(stream.message, stream.data[: stream.done]) if stream else None
 
     def _owes_credit(self) -> bool:
-        """A piece of the largest size shows a window of at least four, so in a fast stream it waits for a second."""
+        """In a fast stream, a piece of the largest size waits for a second piece, which the window always sends."""
+        if self._was_pinged:
+            return True
         if self._in_a_rush and self._incoming and (self._owed_packets, self._owed_bytes) == (1, wire.MAX_CHUNK):
             return False
         return self._owed_bytes >= MIN_CHUNK or self._owed_packets >= MAX_IN_FLIGHT // 4
@@ -156,33 +152,31 @@ class Channel:
         self.traffic.sent += wire.wire_size(frames)
         return frames
 
-    def _next_piece(self, now: float) -> list[Payload]:
+    def _next_piece(self, size: int, now: float) -> list[Payload]:
         stream = self._queue[0]
-        piece = stream.data[stream.done : stream.done + min(self._window // 4, wire.MAX_CHUNK)]
+        piece = stream.data[stream.done : stream.done + size]
         frames = self._pack(Chunk(), 0, piece) if stream.done else self._pack(stream.message, len(stream.data), piece)
         if isinstance(stream.message, (Snapshot, Frozen)):
             self.traffic.snapshots += wire.wire_size(frames)
         stream.done += len(piece)
         if stream.done == len(stream.data):
             self._queue.popleft()
-        self._flights.append(_Flight(self._sent, len(piece), now))
-        self._flying_bytes += len(piece)
+        self._unacknowledged.append(self._sent)
+        self.window.sent(len(piece), now)
         return frames
 
-    def _settle(self, acknowledged: int, now: float) -> None:
-        while self._flights and (acknowledged - self._flights[0].sequence) % _WRAP < _WRAP // 2:
-            flight = self._flights.popleft()
-            self._flying_bytes -= flight.size
-            if flight.size >= MIN_CHUNK:  # smaller ones are acknowledged at leisure, so they time nothing
-                self._adapt(flight.size, now - flight.sent_at)
-
-    def _adapt(self, size: int, trip_s: float) -> None:
-        self._shortest_trip_s = min(self._shortest_trip_s, trip_s)
-        queueing_s = trip_s - self._shortest_trip_s
-        if queueing_s > _QUEUEING_S:
-            self._window = max(MIN_WINDOW, self._window - size // 2)
-        elif queueing_s < _QUEUEING_S / 4 and self._queue:
-            self._window = min(MAX_WINDOW, self._window + size // 2)
+    def _settle(self, packet: Packet, now: float) -> None:
+        arrived = 0
+        while self._unacknowledged and (packet.acknowledged - self._unacknowledged[0]) % _WRAP < _WRAP // 2:
+            self._unacknowledged.popleft()
+            arrived += 1
+        if not arrived:
+            return
+        peer_clock = None
+        if isinstance(packet.message, Credit):
+            # An earlier release sends no clock. With ours in its place, the window goes by the whole round trip.
+            peer_clock = now if packet.message.clock_s is None else packet.message.clock_s
+        self.window.acknowledged(arrived, now, peer_clock)
 
     def _assemble(self, packet: Packet) -> Delivery | None:
         if isinstance(packet.message, Chunk) != (self._incoming is not None):

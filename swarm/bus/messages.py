@@ -78,7 +78,9 @@ class Chunk(Message, frozen=True):
 
 
 class Credit(Message, frozen=True):
-    """Nothing but the acknowledgement that every envelope carries."""
+    """The acknowledgement that every envelope carries, and when it was made."""
+
+    clock_s: Seconds | None = None  # since its sender opened the channel
 
 
 class Ping(Message, frozen=True):

@@ -14,6 +14,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from swarm.bus import wire
 from swarm.bus.messages import Payload
+from swarm.bus.window import MAX_IN_FLIGHT
 
 Socket = zmq.Socket[bytes]
 
@@ -36,6 +37,7 @@ def new_socket(context: zmq.Context[Socket], kind: int, ipv6: bool) -> Socket:
     sock = context.socket(kind)
     sock.linger = 0
     sock.maxmsgsize = wire.MAX_FRAME
+    sock.sndhwm = 8 * MAX_IN_FLIGHT  # our pieces and the credits for the peer's; libzmq frees room by halves
     sock.ipv6 = ipv6
     sock.tcp_keepalive = 1
     return sock

@@ -12,7 +12,7 @@ import zmq
 from swarm.address import Address
 from swarm.bus import wire
 from swarm.bus.auth import Doorman, Keys
-from swarm.bus.channel import MIN_CHUNK, Channel, ChannelBrokenError, Source, Traffic
+from swarm.bus.channel import Channel, ChannelBrokenError, Source, Traffic
 from swarm.bus.messages import (
     MAX_PROBE,
     MAX_PROBES,
@@ -28,6 +28,7 @@ from swarm.bus.messages import (
     Shutdown,
 )
 from swarm.bus.pump import LINGER_MS, Crashed, Pump, Socket, monitor_events, new_socket, send_frames, waiting
+from swarm.bus.window import LAN_WINDOW, MAX_WINDOW, MIN_CHUNK
 from swarm.errors import ProtocolError, UsageError
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ log = logging.getLogger(__name__)
 MESSAGE_RATE = 100
 MESSAGE_BURST = 2000
 _ANSWERS = 4
+_WINDOWS_BYTES = 8 * MAX_WINDOW  # shared by the transfers under way, though each may have LAN_WINDOW
 _READ_BATCH = 256
 _PINGS = 4
 _FILLER = memoryview(bytes(MAX_PROBE))  # every Echo is a view of it
@@ -138,7 +140,10 @@ class Router(Pump):
             self._flush(self._unflushed.pop(), now)
 
     def _tick(self, now: float, stalled_s: float) -> None:
+        transfers = sum(connection.channel.is_sending for connection in self._connections.values())
+        window_limit = min(MAX_WINDOW, max(LAN_WINDOW, _WINDOWS_BYTES // max(1, transfers)))
         for connection in list(self._connections.values()):
+            connection.channel.window.limit = window_limit
             earned = (now - connection.ticked_at) * MESSAGE_RATE
             connection.allowance, connection.ticked_at = min(MESSAGE_BURST, connection.allowance + earned), now
             if connection.pings:

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from swarm.bus import channel, wire
 from swarm.bus import messages as m
+from swarm.bus import window, wire
 from swarm.bus.channel import Channel, ChannelBrokenError
 from swarm.errors import ProtocolError
 
@@ -29,7 +29,7 @@ def exchange(sender, receiver, copies=1):
     return delivered
 
 
-sizes = st.sampled_from([0, 1, channel.MIN_CHUNK, channel.MIN_CHUNK + 1]) | st.integers(0, 400_000)
+sizes = st.sampled_from([0, 1, window.MIN_CHUNK, window.MIN_CHUNK + 1]) | st.integers(0, 400_000)
 
 
 @given(st.lists(sizes, max_size=6), st.integers(1, 2))
@@ -52,7 +52,7 @@ def test_many_small_messages_get_credit_too_and_numbers_wrap():
 def test_without_credit_only_a_window_goes_out_and_a_heartbeat_overtakes():
     sender, _ = pair()
     sender.put(commit(), bytes(10_000_000))
-    assert sum(len(frames[2]) for frames in sender.drain(0.0)) == channel.MIN_WINDOW
+    assert sum(len(frames[2]) for frames in sender.drain(0.0)) == window.MIN_WINDOW
     sender.put(m.Applied(1))
     sender.put(m.Heartbeat(1.0))
     assert [wire.unpack(frames).message for frames in sender.drain(0.0)] == [m.Heartbeat(1.0)]
@@ -92,7 +92,7 @@ def test_the_largest_pieces_are_credited_in_pairs_even_when_the_link_turns_slow(
         for credit in credits:
             sender.receive(credit, now)
     assert credited[:40] == [False, True] * 20
-    assert sender._window < 4 * wire.MAX_CHUNK
+    assert sender.window.size < 4 * wire.MAX_CHUNK
 
 
 def test_a_gap_breaks_the_channel():
