@@ -19,6 +19,7 @@ from swarm.bus.window import MAX_IN_FLIGHT
 Socket = zmq.Socket[bytes]
 
 TICK_S = 0.05
+HANDSHAKE_S = 10.0  # at both ends; ZMTP's greeting and CURVE take about three round trips
 LINGER_MS = 500  # for last words
 _STALL_S = 0.5
 # As plain numbers: arithmetic on pyzmq's enums costs more than the calls that take them.

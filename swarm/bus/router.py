@@ -13,6 +13,7 @@ from swarm.address import Address
 from swarm.bus import wire
 from swarm.bus.auth import Doorman, Keys
 from swarm.bus.channel import Channel, ChannelBrokenError, Source, Traffic
+from swarm.bus.handshakes import HandshakeLimit
 from swarm.bus.messages import (
     MAX_PROBE,
     MAX_PROBES,
@@ -27,7 +28,7 @@ from swarm.bus.messages import (
     RefusalCode,
     Shutdown,
 )
-from swarm.bus.pump import LINGER_MS, Crashed, Pump, Socket, monitor_events, new_socket, send_frames, waiting
+from swarm.bus.pump import LINGER_MS, Crashed, Pump, Socket, new_socket, send_frames, waiting
 from swarm.bus.window import LAN_WINDOW, MAX_WINDOW, MIN_CHUNK
 from swarm.errors import ProtocolError, UsageError
 
@@ -112,9 +113,9 @@ class Router(Pump):
         sock.router_mandatory = True
         sock.backlog = 2048
         self._doorman = self._secure(sock, keys)
-        self._monitor = sock.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._handshakes = HandshakeLimit(sock, self._suspect)
         sock.bind(f"tcp://{numeric}")
-        for each in (sock, self._zap, self._monitor):
+        for each in (sock, self._zap, self._handshakes.monitor):
             self._poller.register(each, zmq.POLLIN)
         return numeric._replace(port=int(sock.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]))
 
@@ -133,9 +134,7 @@ class Router(Pump):
         if self._socket in readable:
             for frames in islice(waiting(self._socket), _READ_BATCH):
                 self._read(frames, now)
-        if self._monitor in readable:
-            for _, descriptor in monitor_events(self._monitor):
-                self._suspect(descriptor)
+        self._handshakes.enforce(self._handshakes.monitor in readable)
         while self._unflushed:
             self._flush(self._unflushed.pop(), now)
 
@@ -172,6 +171,7 @@ class Router(Pump):
             if not _opens(parts):
                 return
             descriptor = int(frames[1].get(zmq.SRCFD))
+            self._handshakes.authenticated(descriptor)
             channel = Channel(now, self._timeout_s, max_payload=0)
             connection = _Connection(int(number), role == "control", frames[0].bytes, descriptor, channel)
             self._connections[connection.peer] = connection
