@@ -1,10 +1,13 @@
 """A host and a port, as people type them and as ZeroMQ wants them."""
 
+import errno
 import re
 import socket
 from typing import NamedTuple, Self
 
 from swarm.errors import UsageError
+
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT)
 
 
 class Address(NamedTuple):
@@ -32,6 +35,15 @@ class Address(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
+    def has_route(self) -> bool:
+        """Whether this machine's network leads anywhere for this numeric address. Connecting UDP sends nothing."""
+        try:
+            with socket.socket(socket.AF_INET6 if self.is_ipv6 else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+                probe.connect(self)
+        except OSError as error:
+            return error.errno not in _NO_ROUTE
+        return True
 
     def resolve(self) -> list["Address"]:
         """Numeric addresses, IPv4 first. libzmq would try only one, so names are resolved here."""

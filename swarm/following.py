@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from swarm.address import Address
 from swarm.bus import messages as m
-from swarm.bus.dealer import Arrived, Dealer, DealerEvent, GaveUp, Patience
+from swarm.bus.dealer import CONNECT_TIMEOUT_S, Arrived, Dealer, DealerEvent, GaveUp, Patience
 from swarm.bus.join import find_ticket
 from swarm.bus.plan import Plan, read_plan
 from swarm.bus.pump import Crashed
@@ -29,7 +29,7 @@ def follow(
     join: str | os.PathLike[str] | None = None,
     *,
     connect: str | None = None,
-    connect_timeout: float = 10.0,
+    connect_timeout: float = CONNECT_TIMEOUT_S,
     reconnect_timeout: float = 3600.0,
 ) -> Iterator[int]:
     """Load the run's weights into `model` and yield their version, again and again until the run ends.

@@ -22,6 +22,7 @@ _FIRST_BYTES = 16 * 2**10
 _GROWTH = 4
 _TRANSFER_S = 0.6  # what one transfer should take
 _DIRECTION_S = 1.5  # none starts after this
+_TRANSFER_TRIPS, _DIRECTION_TRIPS = 2, 10  # the same in round trips, where that is longer; slow start takes some
 _ROUND_TRIPS = 5
 _ANSWER_S = 15.0
 
@@ -40,7 +41,8 @@ class Prober:
         self._events: SimpleQueue[DealerEvent] = SimpleQueue()
         self._dealer = Dealer(ticket, Probe(0), PATIENCE, self._events.put)
         try:
-            self._connection = self._echo().connection
+            # Dialling has its own limits, and its own words for each.
+            self._connection = answer_in(self._events.get(), Echo, self._address).connection
         except BaseException:
             self.close()
             raise
@@ -89,10 +91,12 @@ def rate(transfer: Callable[[int], float], round_trip_s: float) -> float:
     """Bytes a second: the best of the large transfers, since a busy machine only ever makes one slower."""
     rates: list[tuple[int, float]] = []
     size, spent_bytes, spent_s = _FIRST_BYTES, 0, 0.0
-    while spent_s < _DIRECTION_S and spent_bytes + size <= MOST_BYTES:
+    transfer_s = max(_TRANSFER_S, _TRANSFER_TRIPS * round_trip_s)
+    direction_s = max(_DIRECTION_S, _DIRECTION_TRIPS * round_trip_s)
+    while spent_s < direction_s and spent_bytes + size <= MOST_BYTES:
         seconds = transfer(size)
         rates.append((size, size / max(seconds - round_trip_s, seconds / 2)))
         spent_bytes, spent_s = spent_bytes + size, spent_s + seconds
-        size = max(_FIRST_BYTES, min(_GROWTH * size, round(rates[-1][1] * _TRANSFER_S)))
+        size = max(_FIRST_BYTES, min(_GROWTH * size, round(rates[-1][1] * transfer_s)))
     largest = max(size for size, _ in rates)
     return max(each for size, each in rates if size * _GROWTH >= largest)

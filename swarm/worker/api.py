@@ -15,7 +15,7 @@ import psutil
 from swarm.address import Address
 from swarm.bus import messages as m
 from swarm.bus.channel import Delivery
-from swarm.bus.dealer import Arrived, Dealer, DealerEvent, Disconnected, GaveUp, Patience
+from swarm.bus.dealer import CONNECT_TIMEOUT_S, Arrived, Dealer, DealerEvent, Disconnected, GaveUp, Patience
 from swarm.bus.join import find_ticket
 from swarm.bus.plan import read_plan
 from swarm.bus.pump import Crashed
@@ -57,7 +57,7 @@ class Worker:
         *,
         name: str | None = None,
         connect: str | None = None,
-        connect_timeout: float = 10.0,
+        connect_timeout: float = CONNECT_TIMEOUT_S,
         reconnect_timeout: float = 3600.0,
         **options: Any,
     ) -> None:

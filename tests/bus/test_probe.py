@@ -28,3 +28,7 @@ def test_it_finds_the_rate_within_bounded_time_and_bytes(mbit, round_trip_s):
 def test_neither_a_burst_at_the_start_nor_a_stall_at_the_end_moves_the_rate():
     delays = iter([-0.015, 0, 0, 0, 3])
     assert probe.rate(lambda size: size / 1e6 + next(delays), 0.0) == pytest.approx(1e6)
+
+
+def test_a_long_round_trip_is_not_taken_for_a_slow_link():
+    assert probe.rate(lambda size: 1.4 + size / 250_000, 1.4) == pytest.approx(250_000)
