@@ -1,8 +1,10 @@
 """Bytes a second and round trips of swarm's Router and Dealer, between two processes on loopback, beside bare pyzmq.
 
 Bare pyzmq is measured twice, with whole payloads and with pieces, and the ratio is to the faster of the two.
+Further rows give the share of a slow or distant link that a transfer gets, and what strangers can make a Router hold.
 """
 
+import argparse
 import multiprocessing
 import statistics
 import time
@@ -13,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import bus_conditions as conditions
 from benchmarks import bus_links as links
 from benchmarks import harness
 from benchmarks.bus_links import End
@@ -25,6 +28,7 @@ KINDS = {
     "whole": (links.BareListener, links.BareDialler, {"in_pieces": False}),
     "pieces": (links.BareListener, links.BareDialler, {"in_pieces": True}),
 }
+PARTS = ["handshakes", "links", "loopback"]
 TRIP_BYTES = 64
 _TRIAL_BYTES = 20 * 10**6
 _LARGEST_STREAMED = 10**8  # above it, one payload is a measurement
@@ -151,15 +155,7 @@ def round_trips(pair: Pair, count: int) -> Row:
     return row
 
 
-def main() -> None:
-    parser = harness.parser(__doc__)
-    parser.add_argument("--sizes", type=lambda text: int(float(text)), nargs="*", default=SIZES, help="such as 1e6")
-    parser.add_argument("--curve", nargs="+", choices=["on", "off"], default=["on", "off"])
-    parser.add_argument("--directions", nargs="+", choices=["down", "up"], default=["down"], help="down: to the dealer")
-    parser.add_argument("--seconds", type=float, default=0.2, help="the length of one measurement")
-    parser.add_argument("--repeats", type=int, default=5, help="to take the median of; at most 3 above 100 MB")
-    parser.add_argument("--trips", type=int, default=5000, help="round trips to time; 0 leaves them out")
-    options = parser.parse_args()
+def on_loopback(options: argparse.Namespace) -> list[Row]:
     processes = multiprocessing.get_context("spawn")
     pipe, far_pipe = processes.Pipe()
     far = processes.Process(target=_far_side, args=(far_pipe,), daemon=True)
@@ -176,6 +172,25 @@ def main() -> None:
         pair.close()
     pipe.send(None)
     far.join()
+    return rows
+
+
+def main() -> None:
+    parser = harness.parser(__doc__)
+    parser.add_argument("--sizes", type=lambda text: int(float(text)), nargs="*", default=SIZES, help="such as 1e6")
+    parser.add_argument("--curve", nargs="+", choices=["on", "off"], default=["on", "off"])
+    parser.add_argument("--directions", nargs="+", choices=["down", "up"], default=["down"], help="down: to the dealer")
+    parser.add_argument("--seconds", type=float, default=0.2, help="the length of one measurement")
+    parser.add_argument("--repeats", type=int, default=5, help="to take the median of; at most 3 above 100 MB")
+    parser.add_argument("--trips", type=int, default=5000, help="round trips to time; 0 leaves them out")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the tables to make")
+    options = parser.parse_args()
+    # In this order: memory shows best in a new process, and the last part lifts the limit on messages.
+    rows = [conditions.unfinished_handshakes()] if "handshakes" in options.only else []
+    if "links" in options.only:
+        rows += map(conditions.transfer, conditions.LINKS)
+    if "loopback" in options.only:
+        rows += on_loopback(options)
     harness.report(rows, options.json)
 
 

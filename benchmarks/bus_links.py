@@ -17,9 +17,6 @@ from swarm.bus.router import Router
 LOOPBACK = Address("127.0.0.1", 0)
 PATIENCE_S = 60
 
-# A stream of small messages is what the rate limit is there to refuse. Its bookkeeping still runs.
-router.MESSAGE_RATE = router.MESSAGE_BURST = 10**9
-
 
 class End(Protocol):
     def send(self, payload: m.Payload) -> None: ...
@@ -59,6 +56,8 @@ class _SwarmEnd:
 class SwarmListener(_SwarmEnd):
     def __init__(self, curve: bool) -> None:
         super().__init__()
+        # A stream of small messages is what the rate limit is there to refuse. Its bookkeeping still runs.
+        router.MESSAGE_RATE = router.MESSAGE_BURST = 10**9
         keys = Keys()
         self._router = (Router if curve else _ClearRouter)(LOOPBACK, keys, PATIENCE_S, self._inbox.put)
         self.ticket, self.close = keys.ticket("worker", self._router.address), self._router.close
