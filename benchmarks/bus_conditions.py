@@ -25,6 +25,7 @@ from tests.relay import Relay
 LOOPBACK = Address("127.0.0.1", 0)
 MBIT = 125_000  # bytes a second
 _START_S, _MEASURED_S, _BEAT_S = 5.0, 10.0, 0.1
+_START_TRIPS = 20  # where that is longer than _START_S
 _PAYLOAD_BYTES = 2**24
 _PATIENCE_S = 60
 
@@ -83,10 +84,11 @@ def transfer(name: str) -> Row:
                 time.sleep(_BEAT_S)
 
         payload = bytes(_PAYLOAD_BYTES)
+        start_s = max(_START_S, _START_TRIPS * (link.round_trip_s + 2 * link.jitter_s))
         for direction in link.busy:
-            for _ in range(2 + int(2 * (_START_S + _MEASURED_S) * rates[direction] / _PAYLOAD_BYTES)):
+            for _ in range(2 + int(2 * (start_s + _MEASURED_S) * rates[direction] / _PAYLOAD_BYTES)):
                 senders[direction](m.Commit(1, b"", 0), payload)
-        beat(_START_S)
+        beat(start_s)
         relay.delay_s = (link.later_round_trip_s or link.round_trip_s) / 2
         since, before = time.monotonic(), {"down": relay.bytes_down, "up": relay.bytes_up}
         beat(_MEASURED_S)
