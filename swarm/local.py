@@ -32,6 +32,7 @@ from swarm.worker.api import Worker
 
 _POLL_S = 0.2
 _EXIT_S = 2.0
+_FIRST_DIAL_S = 10.0  # the coordinator is listening already, so if it cannot be reached it has been killed
 _ORPHAN_S = 1.0  # how long workers outlive a killed coordinator; a restart has workers of the same names
 
 
@@ -95,6 +96,7 @@ class LocalRun:
     ) -> subprocess.Popen[bytes] | BaseProcess:
         join = os.path.abspath(self.server.run.join_file)  # a path, since any user can read a command line
         link = {"name": name, "connect": str(self.server.endpoint.local), "reconnect_timeout": _ORPHAN_S}
+        link |= {"connect_timeout": _FIRST_DIAL_S}
         if task is None:
             link |= {"task": config.task, "log_level": "error" if config.log_level == "error" else "warning"}
             flags = [f"{flag(key)}={value}" for key, value in link.items() if value is not None]

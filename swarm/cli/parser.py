@@ -164,7 +164,7 @@ def _add_worker(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--task", metavar="FILE.py:NAME", help="the run's task; built-in ones need none")
     _add_fields(parser, Options)
     _add_connect(parser)
-    for name, text in (("connect", "at first (default: 10)"), ("reconnect", "after a break (default: 3600)")):
+    for name, text in (("connect", "at first (default: 600)"), ("reconnect", "after a break (default: 3600)")):
         parser.add_argument(
             f"--{name}-timeout",
             type=float,
