@@ -261,6 +261,7 @@ class Ended(_Worded, frozen=True):
 class Request(Message, frozen=True):
     command: Literal["status", "outline", "pause", "resume", "save", "stop", "kick"]
     argument: Annotated[str, Meta(max_length=4096)] | None = None
+    run_dir: tuple[bytes, ...] = ()  # marks of the directory that the command names, since a copy has the same keys
 
 
 class Reply(_Worded, frozen=True):
@@ -268,6 +269,7 @@ class Reply(_Worded, frozen=True):
 
     error: str | None = None
     usage: bool = False  # the error is the caller's mistake
+    other_run_dir: bool = False  # the request was for another directory, and nothing was done
 
 
 class Outline(Struct, frozen=True):
