@@ -12,6 +12,10 @@ from swarm.errors import SwarmError, UsageError
 PATIENCE = Patience(first_s=3.0, again_s=0.0)  # a request is never repeated
 
 
+class OtherRunDirError(SwarmError):
+    """The coordinator that answered has the same keys, but runs on another directory than the request names."""
+
+
 def ask(ticket: Ticket, request: Request) -> bytes:
     """The answer as JSON. Waits as long as the coordinator shows signs of life."""
     events: SimpleQueue[DealerEvent] = SimpleQueue()
@@ -25,6 +29,8 @@ def ask(ticket: Ticket, request: Request) -> bytes:
 def answer_in(event: DealerEvent, kind: type[Message], address: Address) -> Arrived:
     """The event, if it brings an answer of this kind. Anything else is raised as the failure that it means."""
     match event:
+        case Arrived(message=Reply(error=str(error), other_run_dir=True)):
+            raise OtherRunDirError(error)
         case Arrived(message=Reply(error=str(error), usage=usage)):
             raise (UsageError if usage else SwarmError)(error)
         case Arrived(message=message) if isinstance(message, kind):

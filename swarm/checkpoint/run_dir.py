@@ -7,6 +7,7 @@ from typing import Any
 
 import filelock
 import msgspec
+import xxhash
 from msgspec import Struct
 
 from swarm.bus.auth import Keys, Ticket
@@ -98,6 +99,16 @@ class RunDir:
             return True
         except OSError:  # a read-only copy
             return False
+
+    def marks(self) -> tuple[bytes, ...]:
+        """Two processes mean the same directory if they have a mark in common. A copy has none of the original's.
+
+        The inode alone is not enough, since a file system's snapshot keeps it. Inside a container the directory has
+        another path, and over NFS another device, so either of those may confirm it.
+        """
+        found = self.path.stat()
+        places = (found.st_dev, os.path.realpath(self.path))
+        return tuple(xxhash.xxh3_64_digest(ascii((found.st_ino, place)).encode()) for place in places)
 
     def record(self) -> RunRecord:
         if not self.record_file.is_file():

@@ -3,10 +3,11 @@
 import os
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 
 import msgspec
 
-from swarm.bus.control import ask
+from swarm.bus.control import OtherRunDirError, ask
 from swarm.bus.join import VARIABLE, find_ticket
 from swarm.bus.messages import Request
 from swarm.checkpoint.run_dir import RunDir
@@ -17,6 +18,12 @@ from swarm.logs import logging_to
 from swarm.monitor import words
 
 _WAKE_S = 3600.0
+_WITHDRAWAL_S = 3.0  # from a copy's coordinator taking the lock to its removing the original's control.txt
+_RETRY_S = 0.1
+
+
+class _NotRunningError(SwarmError):
+    pass
 
 
 def status(run: str | None, as_json: bool) -> None:
@@ -59,23 +66,41 @@ def kick(run: str, name: str) -> None:
 
 
 def _status(run: str) -> Status:
-    if os.path.isdir(run) and not RunDir(run).is_running():
-        return RunDir(run).last_status()
-    return msgspec.json.decode(_ask(run, Request("status")), type=Status)
+    try:
+        return msgspec.json.decode(_ask(run, Request("status")), type=Status)
+    except _NotRunningError:
+        return RunDir(_directory(run) or run).last_status()
 
 
 def _ask(run: str, request: Request) -> bytes:
-    source = run
-    if os.path.isdir(run):
-        directory = RunDir(run)
-        if not directory.is_running():
-            directory.record()
-            hint = f": start one with swarm train --run-dir {run}" * (request.command == "resume")
-            raise SwarmError(f"no coordinator is running on {run}{hint}")
-        source = str(directory.control_file)
-        ticket = find_ticket(source, wait=directory.is_running)  # it may be starting
-    else:
-        ticket = find_ticket(source, wait=lambda: False)
+    if directory := _directory(run):
+        return _ask_coordinator_of(RunDir(directory), request)
+    ticket = find_ticket(run, wait=lambda: False)
     if ticket is None:
         raise UsageError(f"there is no run at {run}")
     return ask(ticket, request)
+
+
+def _directory(run: str) -> str | None:
+    """The directory that is named, by itself or by its control.txt. None for a join string or any other file."""
+    if os.path.isdir(run):
+        return run
+    parent = RunDir(os.path.dirname(run))
+    return str(parent.path) if Path(run) == parent.control_file and os.path.isfile(parent.record_file) else None
+
+
+def _ask_coordinator_of(run: RunDir, request: Request) -> bytes:
+    """A copy has the original's keys and address, so the request names its directory, and any other refuses it."""
+    request = msgspec.structs.replace(request, run_dir=run.marks())
+    deadline = time.monotonic() + _WITHDRAWAL_S
+    hint = f": start one with swarm train --run-dir {run.path}" * (request.command == "resume")
+    while run.is_running() and (ticket := find_ticket(run.control_file, wait=run.is_running)):  # it may be starting
+        try:
+            return ask(ticket, request)
+        except OtherRunDirError:
+            if time.monotonic() > deadline:
+                hint = f": its {run.control_file.name} leads to the coordinator of another directory with the same keys"
+                break
+            time.sleep(_RETRY_S)
+    run.record()
+    raise _NotRunningError(f"no coordinator is running on {run.path}{hint}")

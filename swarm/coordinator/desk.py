@@ -8,6 +8,7 @@ import msgspec
 
 from swarm.bus.messages import Outline, Reply, Request
 from swarm.bus.router import Router
+from swarm.checkpoint.run_dir import RunDir
 from swarm.errors import SwarmError, UsageError
 from swarm.events import Status, Summary
 
@@ -24,11 +25,15 @@ class Controls(Protocol):
 
 
 class Desk:
-    def __init__(self, controls: Controls, router: Router) -> None:
+    def __init__(self, controls: Controls, router: Router, run: RunDir) -> None:
         self._controls, self._router = controls, router
+        self._marks = set(run.marks())
         self._awaiting_end: list[int] = []
 
     def answer(self, peer: int, may_control: bool, request: Request) -> None:
+        if request.run_dir and self._marks.isdisjoint(request.run_dir):
+            self._router.send(peer, Reply("this is the coordinator of another directory", other_run_dir=True))
+            return
         try:
             if request.command not in _OPEN_TO_WORKERS and not may_control:
                 raise UsageError(f"{request.command} needs the control key, which stays in the run directory")

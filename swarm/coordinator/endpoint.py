@@ -49,10 +49,18 @@ class Endpoint:
         if advertised:
             public = advertised._replace(port=advertised.port or bound.port)
         self.join = self._keys.ticket("worker", public)
+        self._control = self._keys.ticket("control", self.local)
+
+    def withdraw_outdated(self) -> None:
+        """In a copy of a running run, the join files lead to the original. Without them, readers wait for `publish`."""
+        with contextlib.suppress(FileNotFoundError):
+            if self._run.control_file.read_bytes().strip() != self._control.reveal().encode():
+                for file in (self._run.join_file, self._run.control_file):
+                    file.unlink(missing_ok=True)
 
     def publish(self) -> None:
         access = Access(self._keys, self.router.address.port)
-        self._run.write_access(access, self.join, self._keys.ticket("control", self.local))
+        self._run.write_access(access, self.join, self._control)
         for line in self._directions():
             log.info("%s", line)
 

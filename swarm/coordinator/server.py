@@ -150,6 +150,7 @@ class Server:
         # Bound before the slow part, so that workers who are already dialling find somebody there.
         self.endpoint = Endpoint(config, self.run, self._inbox.put)
         resources.callback(self.endpoint.router.close)
+        self.endpoint.withdraw_outdated()
         self.watchers = Watchers(config, self.run, resources)
         journal = Journal(self.run.journal)
         resources.callback(journal.close)
@@ -163,7 +164,7 @@ class Server:
         resources.callback(self._saver.close)
         self._validator = Validator(self.state, self.run, emit)
         resources.callback(self._validator.close)
-        self._desk = Desk(self, self.endpoint.router)
+        self._desk = Desk(self, self.endpoint.router, self.run)
         resources.callback(self._close_inbox)  # before anything waits for a thread that may be waiting for a command
         plan = self.state.plan
         log.info(
