@@ -44,12 +44,42 @@ def _model(width: int) -> nn.Module:
     return nn.Sequential(nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 1))
 
 
-def _paced_loss(sample_s: float, model: nn.Module, batch: Tensor) -> Tensor:
-    time.sleep(sample_s * len(batch))
+def _paced_loss(sample_s: float, step_s: float, model: nn.Module, batch: Tensor) -> Tensor:
+    time.sleep(step_s + sample_s * len(batch))
     return functional.mse_loss(model(batch).flatten(), batch[:, 0])
 
 
-def paced(sample_s: float, width: int) -> swarm.Task:
-    """About `width` squared parameters. It sleeps for its samples, so few cores can stand for many machines."""
+def paced(sample_s: float, width: int, step_s: float = 0.0) -> swarm.Task:
+    """About `width` squared parameters. It sleeps in each pass, so few cores can stand for many machines."""
     data = list(torch.randn(64, width, generator=torch.Generator().manual_seed(0)).numpy())
-    return swarm.Task(model=partial(_model, width), data=data, loss=partial(_paced_loss, sample_s))
+    return swarm.Task(model=partial(_model, width), data=data, loss=partial(_paced_loss, sample_s, step_s))
+
+
+def _blobs(count: int, seed: int) -> torch.utils.data.TensorDataset:
+    centres = torch.randn(10, 32, generator=torch.Generator().manual_seed(0))
+    chance = torch.Generator().manual_seed(seed)
+    labels = torch.randint(10, (count,), generator=chance)
+    return torch.utils.data.TensorDataset(centres[labels] + 2.2 * torch.randn(count, 32, generator=chance), labels)
+
+
+def _classifier() -> nn.Module:
+    return nn.Sequential(nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 10))
+
+
+def _classifier_loss(fault: str | None, step_s: float, model: nn.Module, batch: list[Tensor]) -> Tensor:
+    inputs, labels = batch
+    time.sleep(step_s * model.training)
+    fault = fault if model.training else None  # the check of a joiner's Task, in evaluation mode, would refuse it
+    if fault and "labels" in fault:
+        labels = torch.randint_like(labels, 10) if fault == "random labels" else (labels + 1) % 10
+    loss = functional.cross_entropy(model(inputs), labels)
+    return 2 * loss.detach() - loss if fault == "flipped sign" else loss  # which reports the true loss
+
+
+FAULTS = ("shifted labels", "random labels", "flipped sign")
+
+
+def classification(fault: str | None = None, step_s: float = 0.004) -> swarm.Task:
+    """Ten overlapping Gaussians. Each step takes `step_s`, so that workers that share cores get equal shares."""
+    loss = partial(_classifier_loss, fault, step_s)
+    return swarm.Task(model=_classifier, data=_blobs(16384, 1), loss=loss, validation=_blobs(2048, 2))

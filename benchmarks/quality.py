@@ -16,7 +16,7 @@ from benchmarks.peers import Peer
 
 EXCHANGES: dict[str, dict[str, Any]] = {
     "richer": {"local_steps": 8, "up_codec": "topk:0.05:4", "down_codec": "dense:4"},
-    "default": {},
+    "default": {"local_steps": 10},  # as auto gives on a fast link; workers that wait for a core would lengthen it
     "leaner": {"local_steps": 30},
 }
 

@@ -1,7 +1,6 @@
 """What became of a worker's samples, for its log. Only the coordinator's verdict makes them credited."""
 
 import logging
-import math
 
 from swarm.bus.messages import Contribution, Message, Release, Verdict
 
@@ -15,7 +14,8 @@ class Tally:
     def __init__(self, now: float) -> None:
         self.credited = self.discarded = 0  # samples
         self._unanswered: dict[int, Contribution] = {}
-        self._told_at, self._warned_at = now, -math.inf
+        self._told_at, self._warned_at = now, now
+        self._warned_of: set[str] = set()  # since then
 
     def __str__(self) -> str:
         return f"{self.credited} samples credited" + f" and {self.discarded} discarded" * bool(self.discarded)
@@ -26,7 +26,7 @@ class Tally:
             if len(self._unanswered) > _KEPT_UNANSWERED:
                 del self._unanswered[next(iter(self._unanswered))]
         elif isinstance(message, Release) and message.samples:
-            self._discard(message.samples, "another worker's result came first", now)
+            self._discard(message.samples, "its lease was taken back", now)
 
     def on_verdict(self, verdict: Verdict, now: float) -> None:
         """A verdict may be repeated after a reconnection, and counts once."""
@@ -43,5 +43,7 @@ class Tally:
     def _discard(self, samples: int, reason: str, now: float) -> None:
         self.discarded += samples
         if now - self._warned_at >= _TELL_EVERY_S:
-            self._warned_at = now
+            self._warned_at, self._warned_of = now, set()
+        if (cause := reason.partition(":")[0]) not in self._warned_of:  # figures may follow
+            self._warned_of.add(cause)
             log.warning("the coordinator did not use this worker's last result: %s (%s so far)", reason, self)

@@ -20,7 +20,7 @@ def from_flags(*arguments):
 def test_defaults_of_the_exchange():
     assert [str(spec) for spec in codecs(swarm.Config())] == ["topk:0.03:2", "topk:0.1:2"]
     assert [str(spec) for spec in codecs(swarm.Config(mode="gradient"))] == ["topk:0.1:16", "dense:2"]
-    assert (swarm.Config().local_steps, swarm.Config().outer_momentum) == (10, 0.4)
+    assert (swarm.Config().local_steps, swarm.Config().outer_momentum) == ("auto", 0.4)
 
 
 def test_flags_give_the_same_config_as_python():

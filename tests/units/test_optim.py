@@ -181,3 +181,13 @@ def test_a_newcomers_cold_optimizer_starts_gently_and_a_lease_scales_the_rate():
         trainer.train(Lease(1, ((0, 8),), step, steps=1, rate=rate), b"", start=0)
         moved.append(np.abs(trainer.model.weights.numpy() - trainer.replica.values).max())
     assert moved == pytest.approx([1e-2, 1e-2 / 20, 1e-2 / 2], rel=0.01)
+
+
+def test_a_slow_workers_fewer_steps_are_spread_over_the_leases_part_of_the_schedule(monkeypatch):
+    task, taken = tasks.regression(), []
+    plan = GlobalState(Job(task), swarm.Config()).plan
+    monkeypatch.setattr(InnerOptimizer, "step", lambda self, update, step, rate: taken.append(step))
+    trainer, lease, ends = DeltaTrainer(task, plan, CPU, Options()), Lease(1, ((0, 31),), 20, 10, fewer_steps=3), [0]
+    while ends[-1] < lease.samples:
+        ends.append(trainer.train(lease, b"", start=ends[-1]))
+    assert (ends, taken) == ([0, 10, 20, 31], [20, 23, 26])

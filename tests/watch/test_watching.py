@@ -63,6 +63,7 @@ def test_metrics_and_the_pages_data_are_the_runs(fleet):
         1,
     )
     assert found["swarm_worker_samples_total", "one"] == status.samples
+    assert found["swarm_worker_loss", "one"] == status.worker("one").loss > 0
     text = get(address, "/_run.json")[1]
     data, last = json.loads(text), metrics(fleet.run_dir)[-1]
     assert (data["steps"][-1], data["dense_bytes"][-1]) == (status.step, last["dense_bytes"])
