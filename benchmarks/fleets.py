@@ -19,7 +19,7 @@ from tests.relay import Relay
 
 BATCH = 96
 MBIT = 1e6 / 8  # bytes a second
-SETTLING_S, MEASURED_S = 20.0, 30.0
+SETTLING_S, MEASURED_S = 20.0, 20.0
 
 
 class Link(NamedTuple):
@@ -35,6 +35,7 @@ LINKS = {
     "50 Mbit/s, 30 ms rising to 330": Link(50, 50, 0.33, first_round_trip_s=0.03),
     "50 Mbit/s, 30 ms and 0 to 150 of jitter each way": Link(50, 50, 0.03, jitter_s=0.15),
     "1 Mbit/s up and 50 down, 300 ms": Link(50, 1, 0.3),
+    "0.1 Mbit/s up and 50 down, 300 ms": Link(50, 0.1, 0.3),
 }
 STEP_MS = {
     "near-equal": (40, 45, 50),
@@ -79,11 +80,11 @@ def at_commit(run: Run) -> swarm.Status:
     return run.coordinator.status()
 
 
-def on_link(name: str, link: Link) -> Row:
-    """Three workers of 25 ms a step train 10M parameters. The last is behind the link."""
-    width = 3200
+def on_link(name: str, link: Link, local_steps: int | str) -> Row:
+    """Three workers of 25 ms a step train 1M parameters. The last is behind the link."""
+    width = 1000
     rates = (link.down_mbit and link.down_mbit * MBIT, link.up_mbit and link.up_mbit * MBIT)
-    with gpus((25, 25), width) as (run, watch):
+    with gpus((25, 25), width, local_steps=local_steps) as (run, watch):
         port = Ticket.parse(run.coordinator.join_string).address.port
         with Relay(port, rates[0], up_bytes_per_s=rates[1], jitter_s=link.jitter_s) as relay:
             relay.delay_s = (link.first_round_trip_s or link.round_trip_s) / 2
@@ -98,9 +99,10 @@ def on_link(name: str, link: Link) -> Row:
     speed, shares = between(first, last)
     return {
         "third worker's link": name,
+        "--local-steps": local_steps,
+        "steps in a round": last.local_steps,
         "steps/s": round(speed, 1),
         "samples a step": shares,
-        "local steps": last.local_steps,
         "its exchange, s": round(last.worker("w2").exchange_s or 0, 2),
         "refused: at first": first.worker("w2").refused,
         "then": last.worker("w2").refused - first.worker("w2").refused,
@@ -112,7 +114,7 @@ def shares(name: str, step_ms: tuple[int, ...], mode: str) -> Row:
     with gpus(step_ms, 64, mode=mode) as (run, watch):
         run.rounds(10)
         first = at_commit(run)
-        time.sleep(MEASURED_S / 2)
+        time.sleep(MEASURED_S)
         speed, each = between(first, at_commit(run))
     row: Row = {"workers": name, "ms a step": step_ms, "mode": mode}
     return row | {"steps/s": round(speed, 1), "samples a step": each, "named": len(watch.named)}
@@ -156,7 +158,7 @@ def main() -> None:
     options = parser.parse_args()
     rows: list[Row] = []
     if "links" in options.parts:
-        rows += [on_link(*each) for each in LINKS.items()]
+        rows += [on_link(*each, steps) for each in LINKS.items() for steps in ("auto", 10)]
     if "shares" in options.parts:
         rows += [*(shares(*each, mode) for mode in modes for each in STEP_MS.items()), joiner()]
     if "faults" in options.parts:

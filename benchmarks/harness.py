@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import multiprocessing
 import os
 import tempfile
@@ -28,6 +29,7 @@ _processes.set_forkserver_preload(["swarm.worker.api", "torch._dynamo"])
 
 
 def _work(join: str, task: swarm.Task | None, options: dict[str, Any]) -> None:
+    logging.disable(logging.WARNING)  # a worker that a benchmark cuts off would warn of it between the tables
     swarm.Worker(join, task, device="cpu", threads=1, **options).run()
 
 

@@ -32,7 +32,7 @@ from swarm.weights.flat import FlatModel
 # What came nearest to the target in a given number of steps. --rates and --set try others.
 _DILOCO = {"beta1": 0.7, "outer_lr": 0.8, "outer_momentum": 0.5}
 SIDES = {
-    "swarm": Side("swarm", {"lr": 3.2e-3, "local_steps": "auto"}),
+    "swarm": Side("swarm", {"lr": 3.2e-3}),
     "DDP": Side("ddp", {"lr": 4e-3, "beta1": 0.75}),
     "PowerSGD": Side("powersgd", {"lr": 3e-3, "beta1": 0.7}),
     "DiLoCo-10": Side("diloco", {"lr": 3.5e-3, "local_steps": 10} | _DILOCO),

@@ -26,7 +26,7 @@ class Tally:
             if len(self._unanswered) > _KEPT_UNANSWERED:
                 del self._unanswered[next(iter(self._unanswered))]
         elif isinstance(message, Release) and message.samples:
-            self._discard(message.samples, "its lease was taken back", now)
+            self._discard(message.samples, "its lease was taken back", now, logging.INFO)
 
     def on_verdict(self, verdict: Verdict, now: float) -> None:
         """A verdict may be repeated after a reconnection, and counts once."""
@@ -40,10 +40,10 @@ class Tally:
             self._told_at = now
             log.info("%s so far; loss %.4f", self, sent.loss)
 
-    def _discard(self, samples: int, reason: str, now: float) -> None:
+    def _discard(self, samples: int, reason: str, now: float, level: int = logging.WARNING) -> None:
         self.discarded += samples
         if now - self._warned_at >= _TELL_EVERY_S:
             self._warned_at, self._warned_of = now, set()
         if (cause := reason.partition(":")[0]) not in self._warned_of:  # figures may follow
             self._warned_of.add(cause)
-            log.warning("the coordinator did not use this worker's last result: %s (%s so far)", reason, self)
+            log.log(level, "the coordinator did not use this worker's last result: %s (%s so far)", reason, self)

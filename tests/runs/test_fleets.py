@@ -45,7 +45,7 @@ def test_one_wrong_worker_in_four_is_named_and_does_no_harm(fleet, caplog, fault
     assert summary.validation_loss < expected + 0.03  # unchecked, it is 0.1 to 0.3 more
     assert summary.samples == JOB["steps"] * JOB["batch_size"]
     assert set(re.findall(rf"(\w+) {NAMED}", caplog.text)) == {"w0"}
-    assert "this worker is being checked against the others" in caplog.text
+    assert "did not use this worker's last result: this worker is far from the others" in caplog.text
     assert fleet.coordinator.status().worker("w0").samples < summary.samples / 8
 
 

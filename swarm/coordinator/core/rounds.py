@@ -84,9 +84,8 @@ class Rounds:
         self._clock(member, loan, 0 if flaw else header.samples, header.seconds, now)
         result = Result(member, loan, header.samples, header.loss, arrival.norm, direction_of(arrival.sketch))
         if member.set_aside:
-            self._turn_down(
-                member, loan, f"this worker is being checked against the others: {member.standing.suspicion}"
-            )
+            state = "is far from the others" if member.standing.accused else "is being checked against the others"
+            self._turn_down(member, loan, f"this worker {state}: {member.standing.suspicion}")
             self.suspects.on_result(member, loan, flaw or (result if header.count else None))
         elif flaw:
             self._strike(member, loan, flaw)
