@@ -52,8 +52,8 @@ def _weigh(run: Outline, speed: Speed, found: Coordinator, notes: Notes) -> None
         notes.hints.append("this run has its own task: a worker needs the same file and data, and --task FILE.py:NAME")
     if run.round_s and found.exchange_s > run.round_s:
         notes.hints.append(
-            "an exchange takes longer than a round, so a worker here would wait for its link: "
-            "longer rounds hide it, as with --local-steps auto in delta mode"
+            "an exchange takes longer than a round: with --local-steps auto in delta mode, the default, the rounds "
+            "will grow when a worker joins from here, and otherwise that worker will wait for its link"
         )
 
 
