@@ -1,72 +1,13 @@
 """Telling a broken worker from a bad sample."""
 
-from collections import deque
-from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from swarm.coordinator.core.lending import is_stalled
+from swarm.coordinator.core.outliers import GROSS, OUTSIZED
 from swarm.coordinator.core.positions import Positions
 from swarm.coordinator.core.roster import Member
 
-CLIP = 2.0  # times the recent median for like work: a delta is scaled down to this
-OUTSIZED = 10.0
-GROSS = 1000.0
 MAX_STRIKES = 3
-_REMEMBERED = 32
-_LEAST_RATE = 1e-3  # of the peak; a schedule may end at 0
-
-
-class Work(NamedTuple):
-    """What went into a contribution."""
-
-    samples: int
-    steps: float = 1.0
-    rate: float = 1.0
-
-    def times(self, other: "Work") -> float:
-        """The most by which a sound worker's norm for this work exceeds its norm for the `other`.
-
-        Steps add up like a random walk at the least, and in a straight line at the most. A smaller batch has more noise
-        in its gradient, which Adam does not pass on, and a larger one makes Adam's steps more alike.
-        """
-        steps = self.steps / other.steps
-        batch = self.samples / other.samples / steps
-        rate = max(self.rate, _LEAST_RATE) / max(other.rate, _LEAST_RATE)
-        return float(rate * max(steps, steps**0.5) * max(batch**0.25, batch**-0.5))
-
-
-class Yardstick:
-    """The recent median of something that contributions claim, weighted by their samples."""
-
-    def __init__(self, grows_with_work: bool = False) -> None:
-        self._recent: deque[tuple[float, Work]] = deque(maxlen=_REMEMBERED)
-        self._grows_with_work = grows_with_work
-
-    def __bool__(self) -> bool:
-        return bool(self._recent)
-
-    def usual(self, work: Work, peers: Iterable[tuple[float, Work]]) -> float:
-        """For work like this. Until something has been noted, the `peers` in the round stand in for history."""
-        known = sorted(
-            (value * (work.times(other) if self._grows_with_work else 1), other.samples)
-            for value, other in self._recent or peers
-            if value > 0
-        )
-        half = sum(samples for _, samples in known) / 2
-        for median, samples in known:
-            half -= samples
-            if half <= 0:
-                return median
-        return 0.0
-
-    def note(self, value: float, work: Work, excess: float) -> None:
-        """An outsized value moves the median only gradually, and a gross one not at all."""
-        if value > 0 and excess <= GROSS:
-            self._recent.append((value if excess <= OUTSIZED else 2 * value / excess, work))
-
-    def clear(self) -> None:
-        self._recent.clear()
 
 
 @dataclass(eq=False)

@@ -26,8 +26,8 @@ class Loan:
     positions: Positions  # once it is accepted, the finished ones
     round_size: float  # the samples of the whole round that it is a share of
     base: int  # committed samples when it was lent
+    rate: float  # the mean learning rate of its steps, as a part of the peak
     state: Literal["held", "lapsed", "void", "accepted"] = "held"
-    rate: float = 1.0  # the mean learning rate of its steps, as a part of the peak
 
     @property
     def batch(self) -> float:
@@ -55,8 +55,8 @@ class Ledger:
     def remaining(self) -> Positions:
         return Positions.of([(0, self.total)]) - self.committed
 
-    def lend(self, lease: Lease, owner: str, round_size: float) -> Loan:
-        loan = Loan(lease, owner, Positions(lease.positions), round_size, base=len(self.committed))
+    def lend(self, lease: Lease, owner: str, round_size: float, rate: float) -> Loan:
+        loan = Loan(lease, owner, Positions(lease.positions), round_size, len(self.committed), rate)
         self.free -= loan.positions
         self._open[loan] = None
         return loan

@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 from swarm.bus.messages import Release, Verdict
 from swarm.coordinator.core.comparison import JURY, Result, direction_of
-from swarm.coordinator.core.guard import CLIP, GROSS, MAX_STRIKES, OUTSIZED, Strikes, Work, Yardstick
+from swarm.coordinator.core.guard import MAX_STRIKES, Strikes
 from swarm.coordinator.core.ledger import Ledger, Loan
 from swarm.coordinator.core.lending import Lending, owed
+from swarm.coordinator.core.outliers import CLIP, GROSS, OUTSIZED, Size, Work, Yardsticks
 from swarm.coordinator.core.roster import Member, Roster
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.signals import Action, CloseRound, ContributionArrived, Merge, Send
@@ -34,25 +35,18 @@ class _Entry:
     member: Member
     loan: Loan
     result: Result
+    size: Size
     count: int
     seconds: float
-    buffer_norm: float
     parcel: object
     arrived_at: float
     lag: float
-    work: Work
-    expected_norm: float = 0.0
-    weight: float | None = None  # set when it is merged, ...
-    size: float = 1.0  # ... as is this: how many times the usual its norm is
+    weight: float | None = None  # set when it is merged
     is_gross: bool = False  # then so is what its worker has not sent yet, which would spoil the next ones
 
     @property
     def samples(self) -> int:
         return len(self.loan.positions)
-
-    @property
-    def density(self) -> float:
-        return self.count / self.samples
 
 
 class Rounds:
@@ -62,7 +56,7 @@ class Rounds:
         self.suspects = Suspects(ledger, roster, lending)
         self.failure: str | None = None
         self._entries: list[_Entry] = []
-        self._norms, self._densities, self._buffer_norms = Yardstick(grows_with_work=True), Yardstick(), Yardstick()
+        self._yardsticks = Yardsticks()
         self._close_at: float | None = None
 
     @property
@@ -97,12 +91,11 @@ class Rounds:
             self._turn_down(member, loan, f"it is more than {self._rules.max_staleness} rounds late (--max-staleness)")
         else:
             lag, member.exchange_s = min(1.0, member.exchange_s / max(header.seconds, 1e-4)), 0.0
-            steps = header.samples / loan.batch
-            work = Work(header.samples, steps, loan.rate) if self._rules.overlaps else Work(header.samples)
-            entry = _Entry(
-                member, loan, result, header.count, header.seconds, arrival.buffer_norm, arrival.parcel, now, lag, work
-            )
-            self._accept(entry)
+            work = Work(header.samples)
+            if self._rules.overlaps:
+                work = Work(header.samples, header.samples / loan.batch, loan.rate)
+            size = Size(work, arrival.norm, header.count / header.samples, arrival.buffer_norm)
+            self._accept(_Entry(member, loan, result, size, header.count, header.seconds, arrival.parcel, now, lag))
 
     def on_release(self, member: Member, release: Release, now: float) -> None:
         if loan := _find(member, release.lease):
@@ -125,10 +118,11 @@ class Rounds:
             return False
         waiting = [entry for entry in self._entries if entry.weight is None]
         if len(waiting) == len(self._entries) and len({entry.member for entry in waiting}) > 1:
-            self._norms.clear()  # everybody is outsized: that is the new usual
-            self._densities.clear()
-        for entry, size, count in [(entry, *self._excess(entry)) for entry in waiting]:
-            self._judge(entry, size, count)
+            self._yardsticks.start_anew()  # everybody is outsized: that is the new usual
+        for entry in waiting:
+            self._measure(entry)
+        for entry in waiting:
+            self._judge(entry)
         if not self._entries or self.failure or not self._is_due(now):
             return False
         for entry in self._entries:
@@ -158,14 +152,10 @@ class Rounds:
 
     def _review(self) -> None:
         """Gross results are left out, since they have their own way of ending a worker's stay."""
-        entries = [
-            entry for entry in self._entries if entry.count and not entry.is_gross and entry.member.peer is not None
-        ]
+        entries = [each for each in self._entries if each.count and not each.is_gross and each.member.peer is not None]
         limit = CLIP if self._rules.overlaps else _LARGE_GRADIENT
-        oversized = {
-            each.member: f"its norm is {each.size:.3g} times the usual" for each in entries if each.size > limit
-        }
-        self.suspects.review([entry.result for entry in entries], oversized)
+        oversized = {each.member: str(each.size) for each in entries if each.size.norm_excess > limit}
+        self.suspects.review([each.result for each in entries], oversized)
 
     def _clock(self, member: Member, loan: Loan, samples: int, training_s: float, now: float) -> None:
         turnaround_s = now - member.busy_since
@@ -181,74 +171,66 @@ class Rounds:
         return rounds - (self._rules.leases_per_worker - 1)
 
     def _accept(self, entry: _Entry) -> None:
-        self._lending.tell_losers(self._ledger.accept(entry.loan, entry.work.samples))
+        self._lending.tell_losers(self._ledger.accept(entry.loan, entry.result.samples))
         if not self._rules.overlaps:
             entry.member.loans.remove(entry.loan)
         for later in entry.member.loans:  # it was only late
             self._ledger.renew(later)
         self._entries.append(entry)
-        if self._norms and self._is_ordinary(*(excess := self._excess(entry))):
-            self._merge(entry, *excess)
+        if self._yardsticks.has_history:
+            self._measure(entry)
+            if self._is_ordinary(entry.size):
+                self._merge(entry)
 
-    def _excess(self, entry: _Entry) -> tuple[float, float]:
-        """How many times the usual its norm is, and its count."""
-        norm = self._norms.usual(entry.work, ((peer.result.norm, peer.work) for peer in self._entries))
-        density = self._densities.usual(entry.work, ((peer.density, peer.work) for peer in self._entries))
-        entry.expected_norm = max(norm, _RESIDUAL * entry.member.expected_norm * self._rules.overlaps)
-        return _ratio(entry.result.norm, entry.expected_norm), _ratio(entry.density, density)
+    def _measure(self, entry: _Entry) -> None:
+        residual_norm = _RESIDUAL * entry.member.expected_norm if self._rules.overlaps else 0.0
+        self._yardsticks.measure(entry.size, [peer.size for peer in self._entries], residual_norm)
 
-    @property
     def _norm_limit(self) -> float:
         """A lone worker has only its own past to be measured by, and a large step may well be right."""
         return CLIP if self._rules.overlaps and len(self.suspects.trusted()) > 1 else OUTSIZED
 
-    def _is_ordinary(self, size: float, count: float) -> bool:
-        return size <= self._norm_limit and count <= OUTSIZED
+    def _is_ordinary(self, size: Size) -> bool:
+        return size.excess <= CLIP or (size.norm_excess <= self._norm_limit() and size.count_excess <= OUTSIZED)
 
-    def _judge(self, entry: _Entry, size: float, count: float) -> None:
-        excess, member = max(size, count), entry.member
-        what = f"its {'norm' if size >= count else 'count'} is {excess:.3g} times the usual"
-        if self._is_ordinary(size, count):
-            self._merge(entry, size, count)
+    def _judge(self, entry: _Entry) -> None:
+        size, member = entry.size, entry.member
+        if self._is_ordinary(size):
+            self._merge(entry)
         elif self._rules.overlaps:
-            log.log(
-                logging.WARNING if excess > 2 * CLIP else logging.DEBUG,
-                "clipped a delta from %s: %s",
-                member.name,
-                what,
-            )
-            entry.is_gross = excess > GROSS
+            level = logging.WARNING if size.excess > 2 * CLIP else logging.DEBUG
+            log.log(level, "clipped a delta from %s: %s", member.name, size)
+            entry.is_gross = size.excess > GROSS
             member.faults += entry.is_gross
-            self._merge(entry, size, count, clip=True)
+            self._merge(entry, clip=True)
         elif self.strikes.confirms(entry.loan.positions, member) or self.suspects.trusted() == [member]:
-            self._merge(entry, size, count)
+            self._merge(entry)
         else:
-            log.log(logging.WARNING if excess > GROSS else logging.DEBUG, "checking on %s: %s", member.name, what)
+            log.log(logging.WARNING if size.excess > GROSS else logging.DEBUG, "checking on %s: %s", member.name, size)
             self._entries.remove(entry)
             self._ledger.retract(entry.loan)
-            self.strikes.add(entry.loan.positions, member, excess)
-            self._refuse(member, entry.loan.id, what)
+            self.strikes.add(entry.loan.positions, member, size.excess)
+            self._refuse(member, entry.loan.id, str(size))
 
-    def _merge(self, entry: _Entry, size: float, count: float, clip: bool = False) -> None:
-        self._norms.note(entry.result.norm, entry.work, size)
-        self._densities.note(entry.density, entry.work, count)
-        entry.size, entry.member.expected_norm = size, entry.expected_norm
-        ordinary = max(size, count) <= OUTSIZED
+    def _merge(self, entry: _Entry, clip: bool = False) -> None:
+        size, scale = entry.size, 1.0
+        self._yardsticks.note(size)
+        entry.member.expected_norm = size.expected_norm
+        ordinary = size.excess <= OUTSIZED
         if ordinary:
             entry.member.faults = 0
         for guilty in self.strikes.settle(entry.loan.positions, entry.member, ordinary):
             guilty.faults += 1
-        entry.weight = entry.count / (count if clip and count > OUTSIZED else 1)
-        scale = (1 if size > OUTSIZED else CLIP) / size if clip and size > self._norm_limit else 1.0
+        entry.weight = entry.count / (size.count_excess if clip and size.count_excess > OUTSIZED else 1)
+        if clip and size.norm_excess > self._norm_limit():
+            scale = (1 if size.norm_excess > OUTSIZED else CLIP) / size.norm_excess
         fresh = not clip and self._staleness(entry.loan) <= _FRESH_ROUNDS
         self._out.append(Merge(entry.parcel, entry.weight, scale, fresh and self._has_usual_buffers(entry)))
         entry.parcel = None
 
     def _has_usual_buffers(self, entry: _Entry) -> bool:
         """Adam gives deltas of the usual size even on wildly scaled inputs, but running statistics show them."""
-        usual = self._buffer_norms.usual(entry.work, ((peer.buffer_norm, peer.work) for peer in self._entries))
-        excess = _ratio(entry.buffer_norm, usual)
-        self._buffer_norms.note(entry.buffer_norm / max(1.0, excess / 2), entry.work, 1.0)
+        excess = self._yardsticks.note_buffers(entry.size, [peer.size for peer in self._entries])
         if excess > _OUTSIZED_BUFFERS:
             log.warning("ignored the buffers of %s: they moved %.3g times as far as usual", entry.member.name, excess)
         return excess <= _OUTSIZED_BUFFERS
@@ -279,7 +261,7 @@ class Rounds:
             return not self._ledger.remaining.first(self._rules.batch_size) - self._ledger.accepted
         if not (missing := self.missing()):
             return True
-        if not self._norms and len(self._entries) < JURY:  # so that a broken one is outvoted
+        if not self._yardsticks.has_history and len(self._entries) < JURY:  # so that a broken one is outvoted
             return False
         if self._rules.quorum is not None:
             return len(self._entries) >= self._rules.quorum
@@ -303,10 +285,6 @@ class Rounds:
             worker_count=len(self._roster.caught_up()),
             lag=statistics.fmean([entry.lag for entry in self._entries], weights) if total else 0.0,
         )
-
-
-def _ratio(value: float, usual: float) -> float:
-    return value / usual if usual else 1.0
 
 
 def _find(member: Member, lease: int) -> Loan | None:
