@@ -4,6 +4,7 @@ Whatever follows the address of a join string is a key. Without the address, a k
 base64 mixes capitals, small letters and digits at random, where the names of files and models are made of words.
 """
 
+import os
 import re
 
 # A path drops one slash of the scheme, and on Windows turns the others round.
@@ -16,7 +17,7 @@ _MOST_OF_A_KEY = 65  # of its 86 characters; the random names that services give
 def redact(text: str) -> str:
     """The text with `<key>` in place of anything that may be a key, or a large piece of one."""
     text = _AFTER_ADDRESS.sub(r"\1<key>", text)
-    return _BASE64.sub(lambda match: "<key>" if _looks_random(match[0]) else match[0], text)
+    return _BASE64.sub(lambda match: "<key>" if _looks_random(match[0]) and not _is_path(match) else match[0], text)
 
 
 def holds_key(text: str) -> bool:
@@ -24,6 +25,11 @@ def holds_key(text: str) -> bool:
     if _AFTER_ADDRESS.search(text):
         return True
     return any(len(piece) >= _MOST_OF_A_KEY and _looks_random(piece) for piece in _BASE64.findall(text))
+
+
+def _is_path(match: re.Match[str]) -> bool:
+    """A compact run name, such as d512L8H8_lr3e4Bs64Wd01, looks random too. But a file or folder has that name."""
+    return os.path.exists(re.split(r"[\s'\"=]", match.string[: match.end()])[-1])
 
 
 def _looks_random(piece: str) -> bool:

@@ -74,7 +74,14 @@ def _status(run: str) -> Status:
 
 def _ask(run: str, request: Request) -> bytes:
     if directory := _directory(run):
+        if directory != run and os.path.isfile(run):  # a read-only mount or a share may hide that the lock is held
+            with suppress(OtherRunDirError):
+                return _ask_by_ticket(run, msgspec.structs.replace(request, run_dir=RunDir(directory).marks()))
         return _ask_coordinator_of(RunDir(directory), request)
+    return _ask_by_ticket(run, request)
+
+
+def _ask_by_ticket(run: str, request: Request) -> bytes:
     ticket = find_ticket(run, wait=lambda: False)
     if ticket is None:
         raise UsageError(f"there is no run at {run}")

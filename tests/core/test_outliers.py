@@ -1,10 +1,11 @@
 """Deltas that are too large, and workers that are wrong at the ordinary size. In simulated time."""
 
 import math
+import random
 
 import pytest
 
-from tests.simulation.learning import WRONGS
+from tests.simulation import learning
 from tests.simulation.world import World
 
 DELTA = {"mode": "delta", "batch_size": 24, "local_steps": 10, "total_samples": 240 * 60}
@@ -57,7 +58,7 @@ def test_a_delta_of_ten_times_the_median_is_clipped_to_twice():
 
 
 @both_modes
-@pytest.mark.parametrize("wrong", WRONGS)
+@pytest.mark.parametrize("wrong", ["labels", "sign", "size"])
 @pytest.mark.parametrize("workers", [3, 4, 8])
 def test_a_wrong_worker_is_named_gets_no_weight_and_is_taken_back_when_it_is_mended(rules, wrong, workers, caplog):
     world = start(rules, workers, batch_size=rules["batch_size"] * workers // 4, total_samples=10**6)
@@ -127,3 +128,47 @@ def test_a_run_waits_rather_than_train_on_a_named_worker_alone_until_that_is_res
     world.start_worker(wrong.name, sample_s=0.005)
     world.run(30)
     assert len(world.disk.commits) > version
+
+
+@both_modes
+def test_noise_of_the_usual_size_and_loss_is_named_while_sound_workers_clearly_agree(rules):
+    world = start(rules, 4, total_samples=10**6)
+    world.make_wrong(world.machines[0], "noise")
+    rounds(world, 25)
+    (warning,) = world.coordinator.core.warnings()
+    assert warning.startswith(world.machines[0].name) and "its update is unrelated to" in warning
+
+
+@both_modes
+@pytest.mark.parametrize("wrong", ["sign", "size"])
+def test_a_wrong_worker_that_came_first_and_holds_most_samples_is_outvoted(rules, wrong):
+    world = start(rules, 1, total_samples=10**6)
+    world.make_wrong(world.machines[0], wrong)
+    rounds(world, 10)
+    for _ in range(3):
+        world.start_worker(sample_s=0.03).latency_s = 0.002
+    rounds(world, 30)
+    assert [text.split()[0] for text in world.coordinator.core.warnings()] == [world.machines[0].name]
+
+
+@both_modes
+def test_nobody_is_named_for_a_lucky_reward(rules, monkeypatch):
+    """In reinforcement learning with an exact-match reward, a loss is 0 or random, and says nothing about samples."""
+    chance, sketch = random.Random(0), learning.sketch
+    monkeypatch.setattr(learning, "loss", lambda *given: chance.choice([0, 0, 0, 0, chance.gauss(0, 0.01)]))
+    monkeypatch.setattr(learning, "sketch", lambda *given: sketch([chance.randrange(10**6)], 0, "noise"))
+    world = start(rules, 4, total_samples=10**6)
+    rounds(world, 200)
+    assert not world.seen["accused"]
+    assert world.seen["refused"] < 0.05 * world.seen["committed"]
+
+
+def test_a_named_worker_whose_results_become_unusable_is_sent_away():
+    world = start(DELTA, 4)
+    wrong = world.machines[0]
+    world.make_wrong(wrong, "labels")
+    rounds(world, 10)
+    while wrong.alive and not world.ended:
+        wrong.node.next_fault = "nan"
+        world.run(0.01)
+    assert world.seen["broken"] == 1 and not world.ended

@@ -77,3 +77,9 @@ def test_the_original_is_reached_under_any_of_its_names(fleet, original, tmp_pat
     for name in (".", "control.txt", "../link", "../control.txt"):
         control.status(name, as_json=True)
         assert [worker["name"] for worker in json.loads(capsys.readouterr().out)["workers"]] == ["pc"]
+
+
+def test_naming_control_txt_reaches_a_run_whose_lock_cannot_be_seen(fleet, original, monkeypatch, capsys):
+    monkeypatch.setattr(RunDir, "is_running", lambda self: False)  # as on a read-only mount
+    control.status(str(fleet.run_dir / "control.txt"), as_json=True)
+    assert json.loads(capsys.readouterr().out)["state"] == "waiting"

@@ -176,3 +176,10 @@ def test_every_key_is_recognised_without_its_address_and_ordinary_names_are_left
         "http://127.0.0.1:8600/metrics",
     ):
         assert redact(name) == name and not holds_key(name)
+
+
+def test_a_compact_run_name_is_shown_if_there_is_such_a_folder(tmp_path):
+    run = tmp_path / "d512L8H8_lr3e4Bs64Wd01_seed0"
+    message = f"start one with swarm train --run-dir {run}/join.txt, not {KEY[:60]}"
+    run.mkdir()
+    assert redact(message) == message.replace(KEY[:60], "<key>")

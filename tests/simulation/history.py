@@ -121,11 +121,14 @@ def finish(world, bad_results):
 def play(seed):
     """Raises if a promise is broken. Each history has only some kinds of fault, so that rare mixtures come up."""
     choose = random.Random(seed)
-    world = World(seed, **random_rules(choose))
-    kinds = choose.sample(sorted(FAULTS), choose.randint(1, 7))
+    rules, kinds = random_rules(choose), choose.sample(sorted(FAULTS), choose.randint(1, 7))
+    wrong_from_the_start = "wrong" in kinds and choose.random() < 0.3
+    if wrong_from_the_start:  # naming a worker, and clearing it, take a dozen rounds
+        rules["total_samples"] *= 4
+    world = World(seed, **rules)
     for _ in range(choose.randint(1, 4)):
         world.start_worker()
-    faults = choose.choices(kinds, k=choose.randint(3, 25))
+    faults = ["wrong"] * wrong_from_the_start + choose.choices(kinds, k=choose.randint(3, 25))
     for kind in faults:
         world.run(choose.expovariate(choose.choice([1, 5])))
         if not world.ended:

@@ -14,7 +14,8 @@ _SHARED = _chance.standard_normal(_WIDTH, np.float32)
 _NOISE = _chance.standard_normal((_KINDS_OF_SAMPLE, _WIDTH), np.float32)
 _DIFFICULTY = _chance.lognormal(-0.5, 1, _KINDS_OF_SAMPLE).tolist()  # with a mean of 1, and a long tail
 
-WRONGS = ("labels", "sign", "size")
+WRONGS = ("labels", "sign", "size", "noise")
+_UNRELATED = ("labels", "noise")
 
 
 def loss(positions, progress, wrong):
@@ -29,7 +30,7 @@ def norm(rates, wrong):
 
 
 def sketch(positions, progress, wrong):
-    kinds = [(p + 5000 * (wrong == "labels")) % _KINDS_OF_SAMPLE for p in positions]
-    shared = 0 if wrong == "labels" else 0.2 + 0.4 * math.exp(-8 * progress)
+    kinds = [(p + 5000 * (wrong in _UNRELATED)) % _KINDS_OF_SAMPLE for p in positions]
+    shared = 0 if wrong in _UNRELATED else 0.2 + 0.4 * math.exp(-8 * progress)
     direction = np.float32(shared) * _SHARED + _NOISE[kinds].sum(0) / np.float32(len(kinds) ** 0.5)
     return -direction if wrong == "sign" else direction

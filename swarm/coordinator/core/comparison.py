@@ -13,16 +13,21 @@ from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from swarm.coordinator.core.ledger import Loan
+from swarm.coordinator.core.outliers import Work
 from swarm.coordinator.core.roster import Member
 from swarm.coordinator.core.signals import Sketch
 
 JURY = 3  # workers that it takes to tell which one is wrong
+LARGEST_NORM = 3.0  # times the other workers' for like work
 
 _RECENT_ROUNDS = 2  # a worker's last contribution stands for it so long
 _KEPT_LOSSES = 1024
 _KEPT_CHANGES = 64
+_LEAST_CHANGES = 3  # for an estimate of the noise
+_SAMPLED_PEERS = 8
 _LEAST_LOSS_GAP = 0.05  # of the loss: precision and batch size move it by less
 _LEAST_COSINE_GAP = 0.03  # three times the error of a sketch
 _SHOWN_SMOOTHING = 0.3
@@ -32,12 +37,16 @@ _SHOWN_SMOOTHING = 0.3
 class Result:
     member: Member
     loan: Loan
-    samples: int
+    work: Work
     loss: float
     norm: float
     direction: Sketch | None  # of length 1
     agreement: float | None = None  # the cosine with the sum of the other workers' directions
     position: int = 0  # the run's committed samples when it was compared
+
+    @property
+    def samples(self) -> int:
+        return self.work.samples
 
 
 def direction_of(sketch: Sketch | None) -> Sketch | None:
@@ -54,11 +63,13 @@ class _Noise:
         self._changes: deque[float] = deque(maxlen=_KEPT_CHANGES)
 
     def note(self, change: float) -> None:
-        self._changes.append(abs(change))
+        """A sparse reward leaves most losses at exactly 0, which says nothing about how large the others are."""
+        if change:
+            self._changes.append(abs(change))
 
     def deviation(self) -> float:
         """The median difference of two normal draws is 0.95 deviations. Unlike a mean, one worker cannot move it."""
-        return statistics.median(self._changes) if self._changes else math.inf
+        return statistics.median(self._changes) if len(self._changes) >= _LEAST_CHANGES else math.inf
 
 
 class Comparison:
@@ -67,6 +78,7 @@ class Comparison:
         self._losses: deque[tuple[int, float]] = deque(maxlen=_KEPT_LOSSES)  # the workers' median, by run position
         self._loss_noise, self._agreement_noise = _Noise(), _Noise()
         self._round_samples = 0
+        self._sum: NDArray[np.float64] | None = None  # of the latest directions; each worker counts alike
 
     def add_round(self, results: list[Result], position: int, round_samples: int) -> list[str | None]:
         """For each result, how it stands apart from the rest, if it does. Sets the workers' loss and agreement."""
@@ -74,6 +86,7 @@ class Comparison:
         oldest = position - _RECENT_ROUNDS * round_samples
         recent = {member: each for member, each in previous.items() if each.position >= oldest and not member.set_aside}
         self._latest = recent | {result.member: result for result in results}
+        self._update_sum(previous)
         self._measure_agreement(results)
         for result in results:
             result.position = position
@@ -102,14 +115,31 @@ class Comparison:
     def cosine_tolerance(self, deviations: float) -> float:
         return max(_LEAST_COSINE_GAP, deviations * self._agreement_noise.deviation())
 
+    def cosine_on_other_samples(self, result: Result) -> float:
+        """Between this result and a typical one of another worker."""
+        peers = [each.direction for member, each in self._latest.items() if member is not result.member]
+        directions = [each for each in peers[:_SAMPLED_PEERS] if each is not None]
+        if result.direction is None or not directions:
+            return 0.0
+        return statistics.median_low(float(result.direction @ each) for each in directions)
+
+    def _update_sum(self, previous: dict[Member, Result]) -> None:
+        """Under a quorum a round changes few of many directions, so the sum is not made anew."""
+        for sign, these, others in ((-1, previous, self._latest), (1, self._latest, previous)):
+            for member, result in these.items():
+                if others.get(member) is not result and result.direction is not None:
+                    if self._sum is None:
+                        self._sum = np.zeros(len(result.direction))
+                    self._sum += sign * result.direction
+
     def _measure_agreement(self, results: list[Result]) -> None:
-        directed = [(each.direction, each.samples) for each in self._latest.values() if each.direction is not None]
-        total = sum(direction * np.float32(samples) for direction, samples in directed)
+        if self._sum is None or sum(each.direction is not None for each in self._latest.values()) < 2:
+            return
+        total = self._sum.astype(np.float32)
         for result in results:
-            own = self._latest[result.member]
-            if len(directed) > 1 and result.direction is not None and own.direction is not None:
-                others = direction_of(total - own.direction * np.float32(own.samples))
-                result.agreement = None if others is None else float(result.direction @ others)
+            own = self._latest[result.member].direction
+            if result.direction is not None and own is not None and (others := direction_of(total - own)) is not None:
+                result.agreement = float(result.direction @ others)
 
     def _note(self, result: Result, previous: Result | None) -> None:
         show(result)
@@ -121,9 +151,13 @@ class Comparison:
     def _oddity(self, result: Result, loss: float, agreement: float, samples: float) -> str | None:
         if abs(result.loss - loss) > self.loss_tolerance(result, loss, deviations=2):
             return f"its loss is {result.loss:.3g} where the others' is {loss:.3g}"
-        expected = min(agreement, agreement * result.samples / samples)  # fewer samples give a noisier direction
+        expected = min(agreement, agreement * min(1.0, result.samples / samples))  # fewer give a noisier direction
         if result.agreement is not None and result.agreement < expected - self.cosine_tolerance(deviations=2):
             return f"its agreement is {result.agreement:.2f} where the others' is {agreement:.2f}"
+        if result.samples > 2 * samples:  # it may hold most samples, and so set the median that deltas are clipped by
+            usual = statistics.median(peer.norm * result.work.times(peer.work) for peer in self._latest.values())
+            if result.norm > LARGEST_NORM * usual > 0:
+                return f"its norm is {result.norm / usual:.3g} times the others'"
         return None
 
 

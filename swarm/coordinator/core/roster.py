@@ -28,8 +28,8 @@ class Standing:
     odd_rounds: int = 0
     suspicion: str | None = None  # why it is set aside
     accused: bool = False
-    checks: int = 0
-    passes: int = 0  # since the last failure
+    checks: int = 0  # since the last failure, ...
+    passes: int = 0  # ... and those among them in which it agreed
     failures: int = 0
     contradicted_by: set[str] = field(default_factory=set)
     acquittals: int = 0

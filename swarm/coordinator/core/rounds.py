@@ -76,13 +76,18 @@ class Rounds:
         if not 0 < header.samples <= len(loan.positions):
             flaw = f"it claims {header.samples} samples of a lease of {len(loan.positions)}"
         self._clock(member, loan, 0 if flaw else header.samples, header.seconds, now)
-        result = Result(member, loan, header.samples, header.loss, arrival.norm, direction_of(arrival.sketch))
-        if member.set_aside:
+        work = Work(header.samples)
+        if self._rules.overlaps:
+            work = Work(header.samples, header.samples / loan.batch, loan.rate)
+        result = Result(member, loan, work, header.loss, arrival.norm, direction_of(arrival.sketch))
+        if flaw:
+            self._strike(member, loan, flaw)
+        elif member.set_aside:
             state = "is far from the others" if member.standing.accused else "is being checked against the others"
             self._turn_down(member, loan, f"this worker {state}: {member.standing.suspicion}")
-            self.suspects.on_result(member, loan, flaw or (result if header.count else None))
-        elif flaw:
-            self._strike(member, loan, flaw)
+            member.faults = 0
+            if header.count:
+                self.suspects.on_result(result)
         elif loan.state == "void":
             member.has_been_late = True
             self._turn_down(member, loan, "another worker's result came first")
@@ -91,9 +96,6 @@ class Rounds:
             self._turn_down(member, loan, f"it is more than {self._rules.max_staleness} rounds late (--max-staleness)")
         else:
             lag, member.exchange_s = min(1.0, member.exchange_s / max(header.seconds, 1e-4)), 0.0
-            work = Work(header.samples)
-            if self._rules.overlaps:
-                work = Work(header.samples, header.samples / loan.batch, loan.rate)
             size = Size(work, arrival.norm, header.count / header.samples, arrival.buffer_norm)
             self._accept(_Entry(member, loan, result, size, header.count, header.seconds, arrival.parcel, now, lag))
 
@@ -104,7 +106,6 @@ class Rounds:
                 self._lending.close(member, loan)
             else:
                 self._strike(member, loan, release.fault)
-                self.suspects.on_result(member, loan, release.fault)
 
     def verdict(self, member: Member, lease: int) -> Verdict:
         if member.verdict and member.verdict.lease == lease:
@@ -237,6 +238,7 @@ class Rounds:
 
     def _strike(self, member: Member, loan: Loan, reason: str) -> None:
         log.warning("dropped the work of %s: %s", member.name, reason)
+        member.faults += member.set_aside  # its samples are another worker's too, so they need no second try
         if loan.state != "void" and self.strikes.add(loan.positions, member) >= MAX_STRIKES:
             self.failure = (
                 f"sample positions {loan.positions} failed {MAX_STRIKES} times, last on {member.name}: {reason}"

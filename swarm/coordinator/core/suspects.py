@@ -8,14 +8,14 @@
 The work of a worker that is set aside gets no weight, and its samples are lent to the others. In a *check* it trains a
 copy of a trusted worker's lease. On the same samples, sound workers agree far better than they otherwise do, whatever
 their speed or age. So a cheap and sensitive test can pick the suspects, and a wrong pick costs a lease or two. Where
-the loss itself is random, as in reinforcement learning, checks may show nothing, and the worker is then trusted again.
+the loss itself is random, as in reinforcement learning, checks may show nothing. A run of those clears it too.
 """
 
 import logging
 import math
 from dataclasses import dataclass
 
-from swarm.coordinator.core.comparison import Comparison, Result, show
+from swarm.coordinator.core.comparison import LARGEST_NORM, Comparison, Result, show
 from swarm.coordinator.core.ledger import Ledger, Loan
 from swarm.coordinator.core.lending import Lending, owed
 from swarm.coordinator.core.roster import Member, Roster, Standing
@@ -26,8 +26,7 @@ _ODD_ROUNDS = 3  # more than its ordinary ones, before a worker is first set asi
 _MOST_DOUBLINGS = 4
 _FAILURES_TO_ACCUSE = 2
 _PASSES_TO_CLEAR = 3
-_MOST_CHECKS = 6  # that show nothing either way, before a worker gets the benefit of the doubt
-_LARGEST_NORM = 3.0  # times the other worker's, on the same samples
+_MOST_CHECKS = 6  # in a row that show nothing either way, before a worker gets the benefit of the doubt
 
 
 @dataclass(eq=False)
@@ -80,16 +79,12 @@ class Suspects:
                 if original := next(filter(None, map(owed, by_speed)), None):
                     self._checks[member] = _Check(original, self._lending.lend_copy(member, original, now))
 
-    def on_result(self, member: Member, loan: Loan, result: Result | str | None) -> None:
-        """From a worker that is set aside. A string says why the result is unusable; None, that it holds nothing."""
-        check = self._checks.get(member)
-        if check is None or check.copy is not loan:
-            return
-        if isinstance(result, str):
-            self._conclude(member, result)
-        elif result:
+    def on_result(self, result: Result) -> None:
+        """From a worker that is set aside."""
+        check = self._checks.get(result.member)
+        if check and check.copy is result.loan:
             check.result = result
-            self._decide(member, check)
+            self._decide(result.member, check)
 
     def _leaves_a_majority(self, member: Member) -> bool:
         trusted = self.trusted()
@@ -122,16 +117,20 @@ class Suspects:
             return f"its loss is {result.loss:.3g}, and {other} is {reference.loss:.3g}"
         if (result.agreement or 0.0) < -self._comparison.cosine_tolerance(deviations=2):
             return f"its update opposes {other} (cosine {result.agreement:.2f})"
-        if result.norm > _LARGEST_NORM * reference.norm > 0:
+        usual = self._comparison.cosine_on_other_samples(reference)  # which the same samples can only raise
+        if usual - (result.agreement or 0.0) > self._comparison.cosine_tolerance(deviations=3) + abs(usual) / 2:
+            return f"its update is unrelated to {other} (cosine {result.agreement or 0:.2f})"
+        if result.norm > LARGEST_NORM * reference.norm > 0:
             return f"its update is {result.norm / reference.norm:.3g} times as large as {other}"
         return None
 
-    def _conclude(self, member: Member, fault: str | None, agrees: bool = False) -> None:
+    def _conclude(self, member: Member, fault: str | None, agrees: bool) -> None:
         del self._checks[member]
         standing = member.standing
         standing.checks += 1
         if fault:
-            standing.suspicion, standing.passes, standing.failures = fault, 0, standing.failures + 1
+            standing.suspicion, standing.failures = fault, standing.failures + 1
+            standing.checks = standing.passes = 0
             if standing.failures == _FAILURES_TO_ACCUSE:
                 standing.accused = True
                 log.warning("%s", member.accusation)
@@ -139,6 +138,6 @@ class Suspects:
         standing.passes += agrees
         if not standing.accused and (agrees or standing.checks >= _MOST_CHECKS):
             member.standing = Standing(acquittals=standing.acquittals + 1)
-        elif standing.passes >= _PASSES_TO_CLEAR:
-            log.warning("%s agrees with the others again, and its work counts again", member.name)
+        elif standing.passes >= _PASSES_TO_CLEAR or standing.checks >= 2 * _MOST_CHECKS:
+            log.warning("%s is no longer far from the other workers, and its work counts again", member.name)
             member.standing = Standing(acquittals=standing.acquittals)
