@@ -58,6 +58,11 @@ class Fingerprint(Struct, frozen=True):
     weights: bytes  # a digest of the seeded model, ...
     loss: float | None  # ... and its loss on the first of those samples
 
+    @property
+    def has_random_loss(self) -> bool:
+        """Whether the loss draws random numbers even in evaluation mode, as rollouts and diffusion do."""
+        return self.loss is None and all(mark.exact is not None and mark.floats is not None for mark in self.samples)
+
 
 class Optimization(Struct, frozen=True):
     optimizer: str

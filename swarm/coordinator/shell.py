@@ -157,6 +157,7 @@ def _rules(state: GlobalState, start_workers: int) -> Rules:
         auto_steps=config.local_steps == "auto",
         shares_rate=config.mode == "delta" and config.outer_lr is None,
         schedule=partial(schedule.factor, state.plan.optimization),
+        random_loss=bool(state.plan.fingerprint and state.plan.fingerprint.has_random_loss),
         quorum=config.quorum,
         max_staleness=config.max_staleness,
         min_workers=config.min_workers,

@@ -157,7 +157,7 @@ def test_nobody_is_named_for_a_lucky_reward(rules, monkeypatch):
     chance, sketch = random.Random(0), learning.sketch
     monkeypatch.setattr(learning, "loss", lambda *given: chance.choice([0, 0, 0, 0, chance.gauss(0, 0.01)]))
     monkeypatch.setattr(learning, "sketch", lambda *given: sketch([chance.randrange(10**6)], 0, "noise"))
-    world = start(rules, 4, total_samples=10**6)
+    world = start(rules, 4, total_samples=10**6, random_loss=True)
     rounds(world, 200)
     assert not world.seen["accused"]
     assert world.seen["refused"] < 0.05 * world.seen["committed"]

@@ -6,13 +6,19 @@ import tempfile
 import time
 
 import pytest
+import torch
+from torch import nn
+from torch.utils.data import TensorDataset
 
 import swarm
 from benchmarks.jobs import FAULTS, classification
 from swarm.bus.messages import Contribution, Release, Verdict
 from swarm.checkpoint.run_dir import RunDir
 from swarm.coordinator.merging import Merger
+from swarm.coordinator.state import GlobalState
 from swarm.monitor import prometheus, words
+from swarm.task import load_task
+from swarm.tasks.job import Job
 from swarm.worker.tally import Tally
 from tests import tasks
 from tests.harness import FOREVER, PATIENCE_S, Fleet, until
@@ -77,6 +83,22 @@ def test_sound_workers_pass_their_checks_in_delta_mode(fleet, monkeypatch, caplo
     fleet.train(classification(), [classification(step_s=each) for each in (0.002, 0.002, 0.004, 0.01)], **JOB)
     assert "this worker is being checked against the others" in caplog.text
     assert NAMED not in caplog.text
+
+
+def test_only_a_loss_that_draws_random_numbers_in_evaluation_mode_counts_as_random():
+    def dropout():
+        return nn.Sequential(nn.Dropout(0.5), tasks.mlp())
+
+    class Augmented(TensorDataset):
+        def __getitem__(self, index):
+            inputs, target = super().__getitem__(index)
+            return inputs + torch.randn_like(inputs), target
+
+    plain = tasks.regression()
+    augmented = swarm.Task(model=tasks.mlp, data=Augmented(*plain.data.tensors), loss=tasks.squared_error)
+    candidates = [plain, tasks.regression(dropout), augmented, load_task("examples/grpo.py:task")]
+    found = [GlobalState(Job(task), swarm.Config()).plan.fingerprint.has_random_loss for task in candidates]
+    assert found == [False, False, False, True]
 
 
 def test_a_lone_workers_deltas_are_not_clipped_when_its_rounds_grow(fleet, monkeypatch):

@@ -73,7 +73,8 @@ class _Noise:
 
 
 class Comparison:
-    def __init__(self) -> None:
+    def __init__(self, by_loss_only: bool) -> None:
+        self.by_loss_only = by_loss_only
         self._latest: dict[Member, Result] = {}
         self._losses: deque[tuple[int, float]] = deque(maxlen=_KEPT_LOSSES)  # the workers' median, by run position
         self._loss_noise, self._agreement_noise = _Noise(), _Noise()
@@ -151,6 +152,8 @@ class Comparison:
     def _oddity(self, result: Result, loss: float, agreement: float, samples: float) -> str | None:
         if abs(result.loss - loss) > self.loss_tolerance(result, loss, deviations=2):
             return f"its loss is {result.loss:.3g} where the others' is {loss:.3g}"
+        if self.by_loss_only:
+            return None
         expected = min(agreement, agreement * min(1.0, result.samples / samples))  # fewer give a noisier direction
         if result.agreement is not None and result.agreement < expected - self.cosine_tolerance(deviations=2):
             return f"its agreement is {result.agreement:.2f} where the others' is {agreement:.2f}"

@@ -28,9 +28,7 @@ class Standing:
     odd_rounds: int = 0
     suspicion: str | None = None  # why it is set aside
     accused: bool = False
-    checks: int = 0  # since the last failure, ...
-    passes: int = 0  # ... and those among them in which it agreed
-    failures: int = 0
+    evidence: int = 0  # from its checks
     contradicted_by: set[str] = field(default_factory=set)
     acquittals: int = 0
 

@@ -6,6 +6,7 @@ another worker for a second opinion, and stands if that agrees, so that gradient
 """
 
 import logging
+import math
 import statistics
 from dataclasses import dataclass
 
@@ -53,7 +54,7 @@ class Rounds:
     def __init__(self, rules: Rules, ledger: Ledger, roster: Roster, lending: Lending, out: list[Action]) -> None:
         self._rules, self._ledger, self._roster, self._lending, self._out = rules, ledger, roster, lending, out
         self.strikes = Strikes()
-        self.suspects = Suspects(ledger, roster, lending)
+        self.suspects = Suspects(ledger, roster, lending, rules.random_loss)
         self.failure: str | None = None
         self._entries: list[_Entry] = []
         self._yardsticks = Yardsticks()
@@ -154,7 +155,7 @@ class Rounds:
     def _review(self) -> None:
         """Gross results are left out, since they have their own way of ending a worker's stay."""
         entries = [each for each in self._entries if each.count and not each.is_gross and each.member.peer is not None]
-        limit = CLIP if self._rules.overlaps else _LARGE_GRADIENT
+        limit = math.inf if self._rules.random_loss else CLIP if self._rules.overlaps else _LARGE_GRADIENT
         oversized = {each.member: str(each.size) for each in entries if each.size.norm_excess > limit}
         self.suspects.review([each.result for each in entries], oversized)
 
@@ -188,8 +189,12 @@ class Rounds:
         self._yardsticks.measure(entry.size, [peer.size for peer in self._entries], residual_norm)
 
     def _norm_limit(self) -> float:
-        """A lone worker has only its own past to be measured by, and a large step may well be right."""
-        return CLIP if self._rules.overlaps and len(self.suspects.trusted()) > 1 else OUTSIZED
+        """A lone worker has only its own past to be measured by, and a rare reward rightly gives a large delta."""
+        return (
+            CLIP
+            if self._rules.overlaps and not self._rules.random_loss and len(self.suspects.trusted()) > 1
+            else OUTSIZED
+        )
 
     def _is_ordinary(self, size: Size) -> bool:
         return size.excess <= CLIP or (size.norm_excess <= self._norm_limit() and size.count_excess <= OUTSIZED)

@@ -14,6 +14,7 @@ class Rules:
     auto_steps: bool = False  # then `local_steps` is the least
     shares_rate: bool = False  # whether the workers' learning rate falls with their number
     schedule: Callable[[int], float] = lambda step: 1.0  # the part of the peak learning rate that applies to a step
+    random_loss: bool = False  # then sound workers' updates differ widely even on the same samples
     quorum: int | None = None
     max_staleness: int = 8
     min_workers: int = 1

@@ -1,14 +1,17 @@
 """Finding a worker whose results are wrong at the ordinary size: wrong labels, a flipped sign, a faulty device.
 
-    trusted    --its results keep standing apart-->      set aside
-    set aside  --it passes a check-->                    trusted, and it takes twice as much to set it aside again
-    set aside  --it fails checks against two workers-->  accused, which is to say named in a warning
-    accused    --it passes three checks, failing none--> trusted
+    trusted    --its results keep standing apart-->              set aside
+    set aside  --it agrees in a check, or four show nothing-->   trusted; the next suspicion takes twice as long
+    set aside  --it keeps failing, against two workers-->        accused, which is to say named in a warning
+    accused    --it stops failing-->                             trusted
 
 The work of a worker that is set aside gets no weight, and its samples are lent to the others. In a *check* it trains a
 copy of a trusted worker's lease. On the same samples, sound workers agree far better than they otherwise do, whatever
-their speed or age. So a cheap and sensitive test can pick the suspects, and a wrong pick costs a lease or two. Where
-the loss itself is random, as in reinforcement learning, checks may show nothing. A run of those clears it too.
+their speed or age. So a cheap and sensitive test can pick the suspects, and a wrong pick costs a lease or two.
+
+A sound worker fails some checks by luck, and a wrong one nearly all, so failures are weighed against the other checks.
+Where the loss itself is random, as in reinforcement learning, only losses are compared: one lucky rollout sets a
+worker's update, and its optimizer's state, apart from the others' for many rounds.
 """
 
 import logging
@@ -24,9 +27,8 @@ log = logging.getLogger(__name__)
 
 _ODD_ROUNDS = 3  # more than its ordinary ones, before a worker is first set aside
 _MOST_DOUBLINGS = 4
-_FAILURES_TO_ACCUSE = 2
-_PASSES_TO_CLEAR = 3
-_MOST_CHECKS = 6  # in a row that show nothing either way, before a worker gets the benefit of the doubt
+_FAILED, _SHOWED_NOTHING, _AGREED = 1, -2, -4  # what a check adds to the evidence
+_ACQUITTING, _ACCUSING, _MOST_EVIDENCE = -8, 5, 10
 
 
 @dataclass(eq=False)
@@ -38,9 +40,9 @@ class _Check:
 
 
 class Suspects:
-    def __init__(self, ledger: Ledger, roster: Roster, lending: Lending) -> None:
+    def __init__(self, ledger: Ledger, roster: Roster, lending: Lending, random_loss: bool) -> None:
         self._ledger, self._roster, self._lending = ledger, roster, lending
-        self._comparison = Comparison()
+        self._comparison = Comparison(by_loss_only=random_loss)
         self._checks: dict[Member, _Check] = {}
 
     def trusted(self) -> list[Member]:
@@ -69,7 +71,7 @@ class Suspects:
         for member in suspects:
             # Either of two workers that disagree may be the wrong one, so an accusation takes a second witness.
             standing = member.standing
-            witnesses = [other for other in trusted if standing.accused or other.name not in standing.contradicted_by]
+            witnesses = [other for other in trusted if standing.accused or standing.contradicted_by != {other.name}]
             if not witnesses and not standing.accused:
                 member.standing = Standing(acquittals=standing.acquittals)
             elif not member.loans and not self._awaits_reference(member):
@@ -115,10 +117,13 @@ class Suspects:
         other = f"that of {reference.member.name} on the same samples"
         if abs(result.loss - reference.loss) > self._comparison.loss_tolerance(reference, reference.loss, deviations=3):
             return f"its loss is {result.loss:.3g}, and {other} is {reference.loss:.3g}"
+        if self._comparison.by_loss_only:
+            return None
         if (result.agreement or 0.0) < -self._comparison.cosine_tolerance(deviations=2):
             return f"its update opposes {other} (cosine {result.agreement:.2f})"
         usual = self._comparison.cosine_on_other_samples(reference)  # which the same samples can only raise
-        if usual - (result.agreement or 0.0) > self._comparison.cosine_tolerance(deviations=3) + abs(usual) / 2:
+        shortfall = usual - (result.agreement or 0.0) - abs(usual) / 2
+        if shortfall > self._comparison.cosine_tolerance(deviations=2) and LARGEST_NORM * result.norm > reference.norm:
             return f"its update is unrelated to {other} (cosine {result.agreement or 0:.2f})"
         if result.norm > LARGEST_NORM * reference.norm > 0:
             return f"its update is {result.norm / reference.norm:.3g} times as large as {other}"
@@ -127,17 +132,15 @@ class Suspects:
     def _conclude(self, member: Member, fault: str | None, agrees: bool) -> None:
         del self._checks[member]
         standing = member.standing
-        standing.checks += 1
-        if fault:
-            standing.suspicion, standing.failures = fault, standing.failures + 1
-            standing.checks = standing.passes = 0
-            if standing.failures == _FAILURES_TO_ACCUSE:
-                standing.accused = True
-                log.warning("%s", member.accusation)
-            return
-        standing.passes += agrees
-        if not standing.accused and (agrees or standing.checks >= _MOST_CHECKS):
+        added = _FAILED if fault else _AGREED if agrees else _SHOWED_NOTHING
+        standing.evidence = min(_MOST_EVIDENCE, standing.evidence + added)
+        standing.suspicion = fault or standing.suspicion
+        if standing.accused:
+            if standing.evidence <= 0:
+                log.warning("%s is no longer far from the other workers, and its work counts again", member.name)
+                member.standing = Standing(acquittals=standing.acquittals)
+        elif standing.evidence >= _ACCUSING and len(standing.contradicted_by) > 1:
+            standing.accused, standing.evidence = True, _MOST_EVIDENCE
+            log.warning("%s", member.accusation)
+        elif added == _AGREED or standing.evidence <= _ACQUITTING:
             member.standing = Standing(acquittals=standing.acquittals + 1)
-        elif standing.passes >= _PASSES_TO_CLEAR or standing.checks >= 2 * _MOST_CHECKS:
-            log.warning("%s is no longer far from the other workers, and its work counts again", member.name)
-            member.standing = Standing(acquittals=standing.acquittals)
