@@ -33,9 +33,10 @@ def of_process() -> int:
     """Less than the machine has if `ulimit -v` or `ulimit -d` says so."""
     caps = [of_machine()]
     if sys.platform == "linux":
-        import resource
+        with suppress(ImportError):
+            import resource
 
-        caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+            caps += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     return min(cap for cap in caps if cap > 0)  # -1 stands for no limit
 
 

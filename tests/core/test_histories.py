@@ -23,7 +23,7 @@ def quiet():
     logging.disable(logging.NOTSET)
 
 
-@pytest.mark.parametrize("first", range(0, 1000, 250))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.long) for first in (250, 500, 750))])
 def test_a_thousand_histories_keep_the_promises(first):
     seen = Counter()
     for seed in range(first, first + 250):

@@ -120,6 +120,7 @@ def test_automatic_local_steps_come_back_down_without_making_anybody_late():
     assert (world.coordinator.core.round_steps, world.seen["refused"]) == (10, 0)
 
 
+@pytest.mark.long
 def test_under_a_quorum_rounds_shorten_no_faster_than_their_leases_come_in():
     world = far(*[2.5] * 16, sample_s=[0.02] * 16, quorum=1, total_samples=12 * 10**5)
     world.run(60)

@@ -38,6 +38,7 @@ def test_one_graph_serves_every_block(where, monkeypatch, caplog, recipe, option
     assert "cannot compile" not in caplog.text
 
 
+@pytest.mark.long
 def test_the_real_compiler_gives_the_plain_gradient(where, caplog):
     """On a GPU the third pass replays CUDA graphs."""
     passes, (_, expected) = Passes(RECIPES["gpt"], where, compile=True), Passes(RECIPES["gpt"], where).gradient()

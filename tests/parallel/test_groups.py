@@ -129,6 +129,7 @@ def test_a_group_costs_one_workers_bytes_and_gets_rank_0s_weights(fleet, pair, p
 
 @both_kinds
 @pytest.mark.parametrize("model", ["llama", "lora"])
+@pytest.mark.long
 def test_language_models_with_the_memory_options(fleet, pair, parallel, model, tmp_path):
     what = TINY_GPT | {"model": "llama", "lr": 3e-3}
     options = {"precision": "fp16", "recompute": "block", "head_chunks": 2, "gradient_dtype": "bf16"}

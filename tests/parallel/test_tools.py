@@ -9,6 +9,7 @@ from tests.cuda.conftest import need_gpu
 from tests.parallel import ranks
 
 
+@pytest.mark.long
 def test_states_and_frozen_copies_reach_every_rank():
     assert swarm.parallel.spawn(ranks.everything, 2, "gloo") == [(0, torch.tensor([3.0])), (1, torch.tensor([3.0]))]
 

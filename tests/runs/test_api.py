@@ -164,6 +164,7 @@ def test_validation_runs_beside_training(fleet):
     assert coordinator.status().validation_loss is not None
 
 
+@pytest.mark.long
 def test_a_quorum_of_one_converges_in_either_mode(fleet, tmp_path):
     for mode in ("delta", "gradient"):
         summary = fleet.train(tasks.regression(), workers=4, run_dir=tmp_path / mode, steps=200, quorum=1, mode=mode)

@@ -35,15 +35,9 @@ def sound_loss(mode):
         return fleet.train(classification(), 4, mode=mode, **JOB).validation_loss
 
 
-@pytest.mark.parametrize(
-    ("fault", "mode"),
-    [
-        ("shifted labels", "delta"),
-        ("flipped sign", "delta"),
-        pytest.param("random labels", "delta", marks=pytest.mark.long),
-        *(pytest.param(fault, "gradient", marks=pytest.mark.long) for fault in FAULTS),
-    ],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("mode", ["delta", "gradient"])
+@pytest.mark.parametrize("fault", FAULTS)
 def test_one_wrong_worker_in_four_is_named_and_does_no_harm(fleet, caplog, fault, mode):
     expected = sound_loss(mode)
     assert NAMED not in caplog.text
@@ -101,6 +95,7 @@ def test_only_a_loss_that_draws_random_numbers_in_evaluation_mode_counts_as_rand
     assert found == [False, False, False, True]
 
 
+@pytest.mark.long
 def test_a_lone_workers_deltas_are_not_clipped_when_its_rounds_grow(fleet, monkeypatch):
     scales, add = [], Merger.add
     monkeypatch.setattr(Merger, "add", lambda *given: (scales.append(given[3]), add(*given)))

@@ -246,6 +246,7 @@ def test_one_infinite_gradient_is_dropped_and_logged_and_its_worker_goes_on(flee
 
 
 @both_modes
+@pytest.mark.long
 def test_nan_from_every_worker_ends_the_run_with_the_reason_and_keeps_the_last_checkpoint(shell, mode):
     settings = {"mode": mode, "steps": 50, "local_steps": 1, "checkpoint_every": 1, "micro_batch": 100}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]

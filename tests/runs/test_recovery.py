@@ -22,6 +22,7 @@ def journalled(run_dir):
     return [entry for entry, _ in Journal(run_dir / "journal").entries_after(0)]
 
 
+@pytest.mark.long
 def test_exact_mode_ends_at_one_processs_weights_through_kills_a_freeze_and_a_coordinator_kill(shell):
     settings = EXACT | {"steps": 200, "batch_size": 12, "lr": 3e-3, "checkpoint_every": 25, "heartbeat_timeout": 20}
     coordinator = shell.coordinator(task=TASK, min_workers=4, **settings)

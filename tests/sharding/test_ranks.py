@@ -59,6 +59,7 @@ def test_a_run_resharded_from_1_to_3_to_2_ends_where_one_process_does(ranks, fle
     torch.testing.assert_close(final_weights(run.path), dict(expected), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.long
 def test_sharded_lbfgs_follows_torch_through_changes_in_the_number_of_ranks(ranks, fleet, tmp_path):
     config = configured(tmp_path, "convex", **LBFGS)
     for size, steps in ((2, 3), (3, 8), (1, 10), (2, 12)):
