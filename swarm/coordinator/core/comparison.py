@@ -154,7 +154,8 @@ class Comparison:
             return f"its loss is {result.loss:.3g} where the others' is {loss:.3g}"
         if self.by_loss_only:
             return None
-        expected = min(agreement, agreement * min(1.0, result.samples / samples))  # fewer give a noisier direction
+        # Fewer samples give a noisier direction, and a joiner lacks the unsent remainder that the others share.
+        expected = min(agreement, agreement * min(1.0, result.samples / samples) / 2)
         if result.agreement is not None and result.agreement < expected - self.cosine_tolerance(deviations=2):
             return f"its agreement is {result.agreement:.2f} where the others' is {agreement:.2f}"
         if result.samples > 2 * samples:  # it may hold most samples, and so set the median that deltas are clipped by

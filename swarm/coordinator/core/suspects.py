@@ -119,11 +119,11 @@ class Suspects:
             return f"its loss is {result.loss:.3g}, and {other} is {reference.loss:.3g}"
         if self._comparison.by_loss_only:
             return None
-        if (result.agreement or 0.0) < -self._comparison.cosine_tolerance(deviations=2):
+        noise = self._comparison.cosine_tolerance(deviations=2)
+        if (result.agreement or 0.0) < -noise:
             return f"its update opposes {other} (cosine {result.agreement:.2f})"
-        usual = self._comparison.cosine_on_other_samples(reference)  # which the same samples can only raise
-        shortfall = usual - (result.agreement or 0.0) - abs(usual) / 2
-        if shortfall > self._comparison.cosine_tolerance(deviations=2) and LARGEST_NORM * result.norm > reference.norm:
+        usual = self._comparison.cosine_on_other_samples(reference)
+        if (result.agreement or 0.0) < noise < usual / 2 and LARGEST_NORM * result.norm > reference.norm:
             return f"its update is unrelated to {other} (cosine {result.agreement or 0:.2f})"
         if result.norm > LARGEST_NORM * reference.norm > 0:
             return f"its update is {result.norm / reference.norm:.3g} times as large as {other}"
