@@ -94,6 +94,7 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.bus
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.fleets
 	$(BIN)/python -m benchmarks.quality --data "$(DATA)" --plot docs/loss-against-bytes.svg
 	$(BIN)/python -m benchmarks.train --data "$(DATA)" --plot docs/time-to-loss.svg
 
