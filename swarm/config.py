@@ -99,6 +99,7 @@ class Config:
     reply_column: str | None = option(None, "NAME", "the column of replies to those prompts, which are trained on")
     tokenizer: str | None = option(None, "char|byte|hf:NAME_OR_DIR", "the tokenizer (char, or an hf: model's own)")
     task: str | None = option(None, "FILE.py:NAME", "train your own swarm.Task instead; MODULE:NAME works too")
+    own_loop: bool = option(False, "", "or: workers train in loops of their own, by swarm.join, and bring the model")
     init_from: str | None = option(
         None, "WEIGHTS", "initial weights: a run, a checkpoint or a file, or for a Llama a Hugging Face folder or name"
     )
@@ -120,6 +121,13 @@ class Config:
         None, "X", "or: hold out this fraction from the end of the training data (0.1; less of a large corpus)"
     )
     eval_every: Count | None = option(None, "STEPS", "validate this often, as well as at the end")
+    keep_best: str | None = option(
+        None,
+        "METRIC[:max]",
+        "keep the weights that validate best in best/: by validation_loss or one of Task.metrics; add :max if higher "
+        "is better",
+    )
+    patience: Count | None = option(None, "N", "finish early after N validations in a row that are not the best")
 
     steps: Count | None = option(None, "N", "optimizer steps to train (1000 if no length is given)", "length")
     epochs: Positive | None = option(None, "X", "or: passes over the data")

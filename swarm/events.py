@@ -15,6 +15,12 @@ WorkerState = Literal["pending", "active", "paused", "dead"]
 RunState = Literal["waiting", "running", "paused", "finished", "stopped", "failed"]
 
 
+class _WithMetrics(Struct, frozen=True, kw_only=True):
+    def __hash__(self) -> int:
+        """Without the metrics, since a dict has no hash."""
+        return hash(tuple(getattr(self, name) for name in self.__struct_fields__ if name != "metrics"))
+
+
 class JoinEvent(Struct, frozen=True, kw_only=True):
     """A worker has downloaded the current weights and is ready to train."""
 
@@ -31,7 +37,7 @@ class LeaveEvent(Struct, frozen=True, kw_only=True):
     worker_count: int
 
 
-class CommitEvent(Struct, frozen=True, kw_only=True):
+class CommitEvent(_WithMetrics, frozen=True, kw_only=True):
     """A round has ended. Also a line of metrics.jsonl. Samples, seconds and bytes are totals since the run began."""
 
     version: int
@@ -46,6 +52,7 @@ class CommitEvent(Struct, frozen=True, kw_only=True):
     bytes_down: int
     snapshot_bytes: int  # the part of bytes_down that carried whole weights, as to a joining worker
     dense_bytes: int  # what fp32 gradients up and weights down, for every worker at every step, would have taken
+    metrics: dict[str, float] = {}  # what workers passed to `JoinedRun.log` during the round, averaged
 
     @property
     def bytes_saved_ratio(self) -> float:
@@ -60,7 +67,7 @@ class CheckpointEvent(Struct, frozen=True, kw_only=True):
     version: int
 
 
-class ValidationEvent(Struct, frozen=True, kw_only=True):
+class ValidationEvent(_WithMetrics, frozen=True, kw_only=True):
     """A validation has finished. Also a line of validation.jsonl."""
 
     version: int
@@ -68,6 +75,7 @@ class ValidationEvent(Struct, frozen=True, kw_only=True):
     seconds: float
     validation_loss: float
     validation_perplexity: float | None = None
+    metrics: dict[str, float] = {}  # of `Task.metrics`
 
 
 Event = JoinEvent | LeaveEvent | CommitEvent | CheckpointEvent | ValidationEvent
@@ -99,7 +107,7 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     agreement: float | None = None  # the cosine of its updates with the other workers', as a moving average
 
 
-class Status(Struct, frozen=True, kw_only=True):
+class Status(_WithMetrics, frozen=True, kw_only=True):
     """The run at one moment, as `Coordinator.status` and `swarm status --json` give it."""
 
     state: RunState
@@ -120,13 +128,14 @@ class Status(Struct, frozen=True, kw_only=True):
     remaining_s: float | None = None
     bytes_saved_ratio: float | None = None
     warnings: tuple[str, ...] = ()
+    metrics: dict[str, float] = {}  # the newest value of each: of `Task.metrics`, or of `JoinedRun.log`
 
     def worker(self, name: str) -> WorkerStatus:
         """Raises KeyError if no worker of that name is listed."""
         return {worker.name: worker for worker in self.workers}[name]
 
 
-class Summary(Struct, frozen=True, kw_only=True):
+class Summary(_WithMetrics, frozen=True, kw_only=True):
     """The result of a run, also stored as summary.json. The traffic fields are as in `CommitEvent`."""
 
     state: Literal["finished", "stopped"]
@@ -142,6 +151,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     snapshot_bytes: int
     dense_bytes: int
     validation_perplexity: float | None = None  # for the built-in text task
+    metrics: dict[str, float] = {}  # as in `Status`, at the end
 
     @property
     def bytes_saved_ratio(self) -> float:
@@ -151,7 +161,7 @@ class Summary(Struct, frozen=True, kw_only=True):
 def before_any_commit(lr: float) -> CommitEvent:
     """The progress of a run that has not trained yet."""
     fields: dict[str, Any] = dict.fromkeys(CommitEvent.__struct_fields__, 0)
-    fields |= {"loss": None, "lr": lr, "seconds": 0.0}
+    fields |= {"loss": None, "lr": lr, "seconds": 0.0, "metrics": {}}
     return CommitEvent(**fields)
 
 

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -34,6 +34,7 @@ class Task:
     optimizer:  (parameters) -> torch.optim.Optimizer; its learning rates are the peak; warm-up and decay scale them.
     before_lease: (model) -> None; a worker calls it, on each of its ranks, before it starts on a lease: the samples
                 that the coordinator has assigned to it for its next local steps.
+    metrics:    (model, batch) -> {name: mean over the batch}; swarm averages them over the validation data.
     """
 
     model: "Callable[[], torch.nn.Module]"
@@ -43,6 +44,8 @@ class Task:
     collate: Callable[[list[Any]], Any] | None = None
     optimizer: "Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None" = None
     before_lease: Callable[[Any], object] | None = None
+    metrics: "Callable[[Any, Any], Mapping[str, float | torch.Tensor]] | None" = None
+    optimizer_for: "Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]] | None" = None
 
     def __post_init__(self) -> None:
         if not callable(self.model) or (hasattr(self.model, "state_dict") and not isinstance(self.model, type)):

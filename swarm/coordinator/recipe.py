@@ -16,9 +16,14 @@ from swarm.storage.run_dir import RunDir
 from swarm.sync.flat import FlatWeights
 
 
+class Scores(NamedTuple):
+    loss: float
+    metrics: dict[str, float]
+
+
 class Validation(NamedTuple):
-    model: FlatWeights  # the weights that `loss` evaluates
-    loss: Callable[[Event], float | None]  # gives None if the event is set before it is done
+    model: FlatWeights  # the weights that `score` evaluates
+    score: Callable[[Event], Scores | None]  # gives None if the event is set before it is done
 
 
 class Recipe:

@@ -23,7 +23,7 @@ from swarm.bus.router import Lost, Received
 from swarm.bus.socket_thread import Crashed
 from swarm.codec import backend
 from swarm.config import Config
-from swarm.coordinator.background import CheckpointWriter, Listeners, Monitors, Validator
+from swarm.coordinator.background import CheckpointWriter, Listeners, Monitors
 from swarm.coordinator.control import ControlHandler
 from swarm.coordinator.core import events as e
 from swarm.coordinator.endpoint import Endpoint
@@ -31,6 +31,7 @@ from swarm.coordinator.recipe import RecipeSource
 from swarm.coordinator.round import RoundRunner
 from swarm.coordinator.sharded import OptimizerRanks
 from swarm.coordinator.startup import start_or_resume
+from swarm.coordinator.validation import Validator
 from swarm.errors import SwarmError, UsageError, explaining_a_full_disk
 from swarm.events import Event, RunState, Status, Summary
 from swarm.logs import logging_to
@@ -101,6 +102,7 @@ class Server:
             self._status,
             validation_loss=loss,
             validation_perplexity=self.state.recipe.perplexity(loss),
+            metrics=self._status.metrics | self._validator.metrics,
             last_checkpoint=None if checkpoint is None else str(checkpoint),
         )
 
@@ -303,16 +305,20 @@ class Server:
         except BaseException as error:
             self._fail(error)
 
+    @property
+    def _is_finished(self) -> bool:
+        return bool(self.runner.ending) or self._validator.is_out_of_patience
+
     def _train(self) -> None:
         ranks = self._ranks
-        self._serve(lambda: bool(self.runner.ending or self._stop_asked or self._error or (ranks and ranks.failure)))
+        self._serve(lambda: bool(self._is_finished or self._stop_asked or self._error or (ranks and ranks.failure)))
         if ranks:  # torchrun signals the other ranks when one has died, which must not pass for a requested stop
             ranks.ping()
         if (ending := self.runner.ending) and ending.failure:
             raise (UsageError if ending.blames_user_code else SwarmError)(ending.failure)
 
     def _end(self) -> None:
-        self._outcome = "failed" if self._error else "finished" if self.runner.ending else "stopped"
+        self._outcome = "failed" if self._error else "finished" if self._is_finished else "stopped"
         reason = f"the run {self._outcome}" + (f": {self._error}" if self._error else "")
         self.runner.dispatch(e.RunEnded(reason, failed=bool(self._error)))
         self._publish()
@@ -333,6 +339,7 @@ class Server:
                 loss=state.progress.loss,
                 validation_loss=validation_loss,
                 validation_perplexity=state.recipe.perplexity(validation_loss),
+                metrics=self.status().metrics,
                 parameters=state.master.layout.size,
                 dense_bytes=state.progress.dense_bytes,
                 **self.runner.meter.totals()._asdict(),
@@ -373,7 +380,7 @@ class Server:
                     self.runner.dispatch(e.TimePassed())
                 if self.runner.events or time.monotonic() >= self._publish_at:
                     self._publish()
-                if not (self._outcome or self.runner.ending):
+                if not (self._outcome or self._is_finished):
                     self._checkpoints.save_if_due()
                     self._validator.validate_if_due()
 

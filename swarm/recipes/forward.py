@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import default_collate
 
+from swarm.coordinator.recipe import Scores
 from swarm.errors import UsageError
 from swarm.recipes.stored import parse_record
 from swarm.storage.run_dir import RunDir
@@ -88,6 +89,11 @@ def validation_loss(task: Task, model: FlatModel, batch_size: int, cancel: Event
         if count:
             total, counted = total + loss * count, counted + count
     return total / counted if counted else None
+
+
+def validation_scores(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> Scores | None:
+    loss = validation_loss(task, model, batch_size, cancel)
+    return None if loss is None else Scores(loss, {})
 
 
 def recomputed(function: Callable[..., T], *arguments: Any, keeping: list[Any] | None = None) -> T:

@@ -12,7 +12,7 @@ from swarm.config import Config
 from swarm.coordinator.recipe import Recipe, Validation
 from swarm.errors import UsageError
 from swarm.recipes.fingerprint import TaskDescription, fingerprint_task
-from swarm.recipes.forward import seeded_model, validation_loss
+from swarm.recipes.forward import seeded_model, validation_scores
 from swarm.recipes.job import Job, check_lbfgs, log_warnings, optimizer_settings
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.spec import TextSpec, parse_spec
@@ -75,7 +75,8 @@ class TaskRecipe(Recipe):
             model = seeded_model(task, self._config.seed)
             for name, parameter in model.frozen.items():  # they never change, so both models share them
                 parameter.data = self._model.frozen[name].data
-        return Validation(model, partial(validation_loss, task, model, self.job.validation_batch_size(self._config)))
+        batch_size = self.job.validation_batch_size(self._config)
+        return Validation(model, partial(validation_scores, task, model, batch_size))
 
     def on_weights_loaded(self, run: RunDir, is_new: bool) -> None:
         self.job.check_model(self._model.module)

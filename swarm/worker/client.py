@@ -78,6 +78,11 @@ class SyncClient(Generic[Local]):
         """The replica's version and digest, from the first time that it has caught up with the run."""
         return self._machine.stamp if self._has_caught_up else None
 
+    @property
+    def leases(self) -> list[m.Lease]:
+        """The lease under way, and the one after it if that has arrived. A caller may load their samples ahead."""
+        return self._machine.leases
+
     def receive(self, wait_s: float = 0.0) -> bool:
         """Apply what has arrived, and return whether anything had. Raises SwarmError if refused or if the run fails."""
         try:

@@ -161,6 +161,10 @@ class WorkerStateMachine:
                 self._leaving = True
         return []
 
+    @property
+    def leases(self) -> list[m.Lease]:
+        return [work.lease for work in self._work]
+
     def holds(self, version: int, frozen_digest: bytes) -> bool:
         return self.stamp is not None and (self.stamp.version, self._frozen_digest) == (version, frozen_digest)
 
