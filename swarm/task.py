@@ -35,6 +35,8 @@ class Task:
     before_lease: (model) -> None; a worker calls it, on each of its ranks, before it starts on a lease: the samples
                 that the coordinator has assigned to it for its next local steps.
     metrics:    (model, batch) -> {name: mean over the batch}; swarm averages them over the validation data.
+    optimizer_for: (model) -> an optimizer or a list of them, made from `model.named_parameters()`, in place of
+                `optimizer`. It gets a copy of the model whose trained parameters are swarm's fp32 weights.
     """
 
     model: "Callable[[], torch.nn.Module]"
@@ -52,6 +54,11 @@ class Task:
             raise UsageError("Task.model must be a function that builds the model, such as `lambda: MyModel()`")
         if not callable(self.loss):
             raise UsageError("Task.loss must be a function of (model, batch)")
+        if self.optimizer is not None and self.optimizer_for is not None:
+            raise UsageError("Task.optimizer and Task.optimizer_for exclude each other: give one")
+        for name, argument in (("optimizer", "parameters"), ("optimizer_for", "model")):
+            if (given := getattr(self, name)) is not None and not callable(given):
+                raise UsageError(f"Task.{name} must be a function of the {argument}, not {type(given).__name__}")
         for name, data in (("data", self.data), ("validation", self.validation)):
             if (name == "data" or data is not None) and not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
                 raise UsageError(f"Task.{name} must have a length and take an index; {type(data).__name__} does not")

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -16,7 +17,9 @@ from swarm.events import Status, Summary
 from swarm.optim.inner import OptimizerFactory
 from swarm.parallel.group import Group, explaining_lost_ranks, is_multi_rank, open_group
 from swarm.recipes.factory import recipe_source
+from swarm.recipes.forward import seeded_model
 from swarm.recipes.inherit import inherit
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.sync.flat import CPU
 from swarm.task import Task, load_task
 
@@ -125,13 +128,14 @@ def split_task(task: Task | str | None, config: Config | None) -> tuple[Task | N
 
 
 def serve_rank(group: Group, find_task: Callable[[], Task | str | None]) -> Summary | None:
-    """Run a sharded coordinator's rank other than 0. `find_task` is called only if the run has a Task.optimizer."""
+    """Run a sharded coordinator's rank other than 0. `find_task` is called only if the Task has an optimizer."""
 
     def task_optimizer() -> OptimizerFactory:
         task = load_task(found) if isinstance(found := find_task(), str) else found
-        if task is None or task.optimizer is None:
+        # Task.optimizer_for needs a model for its names and shapes, which no seed changes.
+        if task is None or (factory := optimizer_factory(task, partial(seeded_model, task, seed=0))) is None:
             raise UsageError(f"rank {group.rank} needs the run's Task.optimizer: give the same --task on each node")
-        return task.optimizer
+        return factory
 
     with explaining_lost_ranks():
         return serve(group, task_optimizer)

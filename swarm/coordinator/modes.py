@@ -74,10 +74,8 @@ class Mode(ABC):
         self._master = recipe.weights
         shapes = {name: tuple(parameter.shape) for name, parameter in self._master.trained.items()}
         count = ranks.group.size if ranks else 1
-        why_whole = self._why_tensors_stay_whole() if count > 1 else ""
-        self.placement = choose_placement(
-            shapes, count, config.placement, shapes if why_whole else (), why_whole, earlier
-        )
+        whole, why = self._tensors_that_stay_whole() if count > 1 else ([], "")
+        self.placement = choose_placement(shapes, count, config.placement, whole, why, earlier)
         self.reset_optimizer()
 
     @property
@@ -104,8 +102,9 @@ class Mode(ABC):
             return ShardedOptimizer(self._ranks, spec, self.placement, master, custom)
         return UnshardedOptimizer(spec, master, custom)
 
-    def _why_tensors_stay_whole(self) -> str:
-        return ""
+    def _tensors_that_stay_whole(self) -> tuple[list[str], str]:
+        """Those that a sharded optimizer must not slice, and why."""
+        return [], ""
 
 
 class DeltaMode(Mode):
@@ -154,14 +153,17 @@ class GradientMode(Mode):
         is_lbfgs, is_custom = self._config.optimizer == "lbfgs", self._recipe.make_optimizer is not None
         self.optimizer = self._new_optimizer("lbfgs" if is_lbfgs else "custom" if is_custom else "built-in")
 
-    def _why_tensors_stay_whole(self) -> str:
+    def _tensors_that_stay_whole(self) -> tuple[list[str], str]:
         if (custom := self._recipe.make_optimizer) is None:
-            return ""
-        if is_elementwise(kind := type(inner.build(custom, list(self._master.parameters), self._recipe.settings))):
-            return ""
-        why = f"{kind.__name__} is not known to treat each element alone"
+            return [], ""
+        parameters = dict(zip(self._master.trained, self._master.parameters, strict=True))
+        built = inner.build(custom, list(parameters.values()), self._recipe.settings)
+        if not (optimizers := [each for each in built if not is_elementwise(type(each))]):
+            return [], ""
+        kinds = " or ".join(sorted({type(each).__name__ for each in optimizers}))
+        why = f"{kinds} is not known to treat each element alone"
         log.warning("tensors are placed whole, since %s. If it sums over tensors, each rank sees only its own", why)
-        return why
+        return [name for each in optimizers for name in inner.parameter_names(each, parameters)], why
 
 
 MODES: dict[str, type[Mode]] = {"delta": DeltaMode, "gradient": GradientMode}

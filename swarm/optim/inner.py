@@ -1,6 +1,7 @@
 """The inner optimizers, which step on gradients: each worker's in delta mode, the coordinator's in gradient mode."""
 
-from collections.abc import Callable, Mapping
+import logging
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,14 +12,20 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from swarm.bus.messages import OptimizerSettings
-from swarm.errors import UsageError
+from swarm.errors import first_few
 from swarm.optim import schedule
 from swarm.optim.gradient import OffloadedVector, StepGradient, StochasticRounder, chunks
+from swarm.optim.placement import Shapes, TensorPart
 from swarm.options import Options
 from swarm.packages import gc_paused
 from swarm.sync.flat import FlatModel, FlatWeights
 
-OptimizerFactory = Callable[[list[nn.Parameter]], torch.optim.Optimizer]  # builds a custom optimizer
+log = logging.getLogger(__name__)
+
+# Builds a user's optimizers on all trained parameters. It has checked that none of them holds any other tensor.
+OptimizerFactory = Callable[[list[nn.Parameter]], list[torch.optim.Optimizer]]
+
+_OWNER = "swarm_optimizer"  # in a parameter's state, if there are several optimizers: the number of the one that has it
 
 
 class StepArgs(Struct, frozen=True):
@@ -47,48 +54,77 @@ class Optimizer(Protocol):
 
 
 class TorchOptimizer:
-    """A torch optimizer under the run's schedule. Its own learning rates are the peak; warm-up and decay scale them."""
+    """torch optimizers of disjoint parameters, as one. The run's schedule scales each group's own learning rate."""
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter], settings: OptimizerSettings
+        self,
+        optimizers: list[torch.optim.Optimizer],
+        parameters: Mapping[str, nn.Parameter],
+        settings: OptimizerSettings,
     ) -> None:
-        self._torch, self._parameters, self._settings = optimizer, parameters, settings
-        self.kind = type(optimizer).__name__
-        self._peak_lrs = [float(group["lr"]) for group in optimizer.param_groups]
-        self._first_groups = [dict(group) for group in optimizer.param_groups]
-        self._names = parameter_names(optimizer, parameters)
+        self._torch, self._parameters, self._settings = optimizers, parameters, settings
+        self.kind = "+".join(type(each).__name__ for each in optimizers)
+        self._peak_lrs = [[float(group["lr"]) for group in each.param_groups] for each in optimizers]
+        self._first_groups = [[dict(group) for group in each.param_groups] for each in optimizers]
+        self._names = [parameter_names(each, parameters) for each in optimizers]
 
     def step(self, gradients: Mapping[str, Tensor], args: StepArgs) -> None:
         for name, parameter in self._parameters.items():
             parameter.grad = gradients.get(name)
-        for group, peak in zip(self._torch.param_groups, self._peak_lrs, strict=True):
-            group["lr"] = peak * schedule.factor(self._settings, args.step) * args.lr_scale
-        self._torch.step()
+        for optimizer, peak_lrs in zip(self._torch, self._peak_lrs, strict=True):
+            for group, peak in zip(optimizer.param_groups, peak_lrs, strict=True):
+                group["lr"] = peak * schedule.factor(self._settings, args.step) * args.lr_scale
+            optimizer.step()
         for parameter in self._parameters.values():
             parameter.grad = None
 
     def state(self) -> dict[str, Any]:
         """The state by parameter name. Hyperparameters are left out, so that a resume may change them."""
-        changed = [  # what the optimizer itself has written to its groups
-            {key: value for key, value in group.items() if key not in ("params", "lr") and value is not first.get(key)}
-            for group, first in zip(self._torch.param_groups, self._first_groups, strict=True)
-        ]
-        by_index = self._torch.state_dict()["state"]
-        return {"tensors": {self._names[index]: state for index, state in by_index.items()}, "groups": changed}
+        has_several, tensors, groups = len(self._torch) > 1, {}, []
+        for number, optimizer in enumerate(self._torch):
+            for index, state in optimizer.state_dict()["state"].items():
+                tensors[self._names[number][index]] = state | {_OWNER: number} if has_several else state
+            groups.append(list(map(_own_changes, optimizer.param_groups, self._first_groups[number])))
+        return {"tensors": tensors, "groups": groups if has_several else groups[0]}
 
     def load(self, state: dict[str, Any]) -> None:
-        groups = self._torch.state_dict()["param_groups"]
-        tensors = {index: state["tensors"][name] for index, name in enumerate(self._names) if name in state["tensors"]}
-        self._torch.load_state_dict({"state": tensors, "param_groups": groups})
-        # Loading copies the hyperparameters, and `state` would take the copies for changes.
-        for group, first, changed in zip(self._torch.param_groups, self._first_groups, state["groups"], strict=False):
-            group.update(first | changed)
+        groups = state["groups"] if len(self._torch) > 1 else [state["groups"]]
+        for number, optimizer in enumerate(self._torch):
+            tensors = self._stored_for(number, state["tensors"])
+            optimizer.load_state_dict({"state": tensors, "param_groups": optimizer.state_dict()["param_groups"]})
+            # Loading copies the hyperparameters, and `state` would take the copies for changes.
+            for group, first, changed in zip(
+                optimizer.param_groups, self._first_groups[number], groups[number], strict=False
+            ):
+                group.update(first | changed)
+
+    def _stored_for(self, number: int, stored: Mapping[str, dict[str, Any]]) -> dict[int, dict[str, Any]]:
+        """One optimizer's part of the stored state, by its own indices."""
+        tensors, moved = {}, []
+        for index, name in enumerate(self._names[number]):
+            if name in stored and stored[name].get(_OWNER, number) != number:
+                moved.append(name)
+            elif name in stored:
+                tensors[index] = {key: value for key, value in stored[name].items() if key != _OWNER}
+        if moved:
+            kind = type(self._torch[number]).__name__
+            log.warning("%s had another optimizer before, so %s starts afresh there", first_few(moved), kind)
+        return tensors
+
+
+def _own_changes(group: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """What the optimizer itself has written to a group."""
+    return {key: value for key, value in group.items() if key not in ("params", "lr") and value is not first.get(key)}
 
 
 class InnerOptimizer(TorchOptimizer):
     def __init__(self, custom: OptimizerFactory | None, model: FlatWeights, settings: OptimizerSettings) -> None:
-        optimizer = build(custom, list(model.parameters), settings)
-        super().__init__(optimizer, dict(zip(model.trained, model.parameters, strict=True)), settings)
+        shapes, weights = {name: tuple(each.shape) for name, each in model.trained.items()}, model.views(model.weights)
+        parts = {  # under FSDP, a rank has only some rows. Only their number matters for a new optimizer's state
+            name: TensorPart(shape, 0, () if weights[name].shape == shape else ((0, len(weights[name])),))
+            for name, shape in shapes.items()
+        }
+        super().__init__(*build_on_parts(custom, shapes, parts, weights, settings), settings)
         self._model = model
         self._is_fused = custom is None and settings.optimizer == "adamw"
 
@@ -97,17 +133,28 @@ class InnerOptimizer(TorchOptimizer):
         if grad.must_skip(self._is_fused):
             return
         if self._is_fused:
-            self._torch.found_inf = grad.found_inf()  # type: ignore[attr-defined]  # as GradScaler does
+            self._torch[0].found_inf = grad.found_inf()  # type: ignore[attr-defined]  # as GradScaler does
         self.step(clipped_gradients(grad, self._model, self._settings.clip_norm), StepArgs(step, lr_scale))
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def parameter_names(optimizer: torch.optim.Optimizer, parameters: Mapping[str, nn.Parameter]) -> list[str]:
     """The names of the optimizer's parameters, in its own order."""
     names = {id(parameter): name for name, parameter in parameters.items()}
-    try:
-        return [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
-    except KeyError:
-        raise UsageError("Task.optimizer must optimize the parameters that it is given") from None
+    return [names[id(parameter)] for parameter in parameters_of(optimizer)]
+
+
+def drop_parameters(optimizer: torch.optim.Optimizer, ids: Collection[int]) -> None:
+    """Take these parameters out of the optimizer. A group that is left empty stays, so that all ranks have the same."""
+    for parameter in (each for each in parameters_of(optimizer) if id(each) in ids):
+        optimizer.state.pop(parameter, None)
+    for group in optimizer.param_groups:
+        kept = [index for index, parameter in enumerate(group["params"]) if id(parameter) not in ids]
+        for key in {"params", "param_names"} & group.keys():
+            group[key] = [group[key][index] for index in kept]
 
 
 def clipped_gradients(grad: StepGradient, model: FlatWeights, clip_norm: float) -> dict[str, Tensor]:
@@ -121,14 +168,39 @@ def clipped_gradients(grad: StepGradient, model: FlatWeights, clip_norm: float) 
 
 def build(
     custom: OptimizerFactory | None, parameters: list[nn.Parameter], settings: OptimizerSettings
-) -> torch.optim.Optimizer:
+) -> list[torch.optim.Optimizer]:
     with gc_paused():  # the first optimizer imports torch's compiler
-        optimizer = custom(parameters) if custom else built_in_optimizer(parameters, settings)
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"Task.optimizer returned {type(optimizer).__name__}, not a torch.optim.Optimizer")
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise UsageError("torch's LBFGS needs a closure: leave Task.optimizer out, and give --optimizer lbfgs")
-    return optimizer
+        return custom(parameters) if custom else [built_in_optimizer(parameters, settings)]
+
+
+def build_on_parts(
+    custom: OptimizerFactory | None,
+    shapes: Shapes,
+    parts: Mapping[str, TensorPart],
+    weights: Mapping[str, Tensor],
+    settings: OptimizerSettings,
+) -> tuple[list[torch.optim.Optimizer], dict[str, nn.Parameter]]:
+    """The optimizers of `weights`, which are these `parts` of the tensors in `shapes`, and their parameters.
+
+    A user's optimizer may group parameters by position or shape, so it is built on all in full, and then narrowed.
+    """
+    parameters = {}
+    for name, shape in shapes.items():
+        own = weights.get(name, torch.zeros(()))
+        parameters[name] = nn.Parameter(own if own.shape == shape else own.new_zeros(()).expand(shape))
+    optimizers = build(custom, list(parameters.values()), settings)
+    for optimizer in optimizers:
+        drop_parameters(optimizer, {id(parameter) for name, parameter in parameters.items() if name not in weights})
+        for name, part in parts.items():
+            if part.intervals and (initial := optimizer.state.get(parameters[name])):  # Adagrad's constructor makes it
+                initial.update({key: _slice(value, part) for key, value in initial.items()})
+    for name, own in weights.items():
+        parameters[name].data = own
+    return optimizers, {name: parameters[name] for name in weights}
+
+
+def _slice(value: object, part: TensorPart) -> object:
+    return part.take(value).clone() if isinstance(value, Tensor) and value.dim() else value
 
 
 def built_in_optimizer(parameters: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:

@@ -16,10 +16,10 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from msgspec import Struct
-from torch import Tensor, nn, optim
+from torch import Tensor, optim
 
 from swarm.bus.messages import OptimizerSettings
-from swarm.optim.inner import Optimizer, OptimizerFactory, TorchOptimizer, build
+from swarm.optim.inner import Optimizer, OptimizerFactory, TorchOptimizer, build_on_parts
 from swarm.optim.lbfgs import Doubles, Lbfgs, single_rank
 from swarm.optim.outer import NesterovMomentum
 from swarm.optim.placement import Placement, PlacementError, Shape, TensorPart
@@ -50,27 +50,8 @@ class OptimizerSpec(Struct, frozen=True):
             return NesterovMomentum(weights)
         if self.rule == "lbfgs":
             return Lbfgs(weights, self.settings, self.lbfgs_history, all_gather)
-        return self._build_torch(parts, weights, custom() if self.rule == "custom" else None)
-
-    def _build_torch(
-        self, parts: Mapping[str, TensorPart], weights: Mapping[str, Tensor], custom: OptimizerFactory | None
-    ) -> TorchOptimizer:
-        """A custom optimizer may group parameters by position or shape, so it is built on all, and then narrowed."""
-        parameters = {}
-        for name, shape in self.shapes.items():
-            is_whole_here = name in weights and weights[name].shape == shape
-            parameters[name] = nn.Parameter(weights[name] if is_whole_here else torch.zeros(()).expand(shape))
-        optimizer = build(custom, list(parameters.values()), self.settings)
-        absent = {id(parameter) for name, parameter in parameters.items() if name not in weights}
-        for group in optimizer.param_groups:
-            group["params"] = [parameter for parameter in group["params"] if id(parameter) not in absent]
-        for name, parameter in parameters.items():
-            initial = optimizer.state.pop(parameter, None)  # Adagrad creates its state in its constructor
-            if name in weights:
-                parameter.data = weights[name]
-                if initial:
-                    optimizer.state[parameter] = {key: _slice(value, parts[name]) for key, value in initial.items()}
-        return TorchOptimizer(optimizer, {name: parameters[name] for name in weights}, self.settings)
+        factory = custom() if self.rule == "custom" else None
+        return TorchOptimizer(*build_on_parts(factory, self.shapes, parts, weights, self.settings), self.settings)
 
 
 def is_elementwise(kind: type[optim.Optimizer]) -> bool:
@@ -144,10 +125,6 @@ def unsliceable(shards: Sequence[StateTree], placement: Placement) -> dict[str, 
             if (shape := tuple(_meta_of(shards[rank].tensors, path).shape)) not in ((), part.shape):
                 found[name] = f"the optimizer's {path.rpartition('/')[2]} for it is {shape}, not {part.shape}"
     return found
-
-
-def _slice(value: object, part: TensorPart) -> object:
-    return part.take(value).clone() if part.intervals and isinstance(value, Tensor) and value.dim() else value
 
 
 def _new_shard(

@@ -10,6 +10,7 @@ import random
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -19,8 +20,9 @@ import xxhash
 from msgspec import Struct
 from torch import nn
 
-from swarm.errors import ProtocolError
+from swarm.errors import ProtocolError, first_few
 from swarm.recipes.forward import eval_loss
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.recipes.stored import SampleMark
 from swarm.recipes.text.spec import TextSpec
@@ -42,7 +44,7 @@ class Fingerprint(Struct, frozen=True):
 
     samples: tuple[SampleMark, ...]
     layers: dict[str, int]  # how many of each kind
-    optimizer: str
+    optimizer: str  # of Task.optimizer_for, a line for each parameter group
     weights: bytes  # a digest of the seeded model
     loss: float | None  # that model's loss on the first samples; None if it is random or fails
 
@@ -76,7 +78,8 @@ def fingerprint_task(task: Task, model: FlatModel) -> Fingerprint:
     loss = _probe_loss(task, model, marks) if _is_deterministic(marks) else None
     if loss is not None and (_random_state() != random_state or loss != _probe_loss(task, model, marks)):
         loss = None
-    return Fingerprint(marks, _layer_counts(model), _optimizer_summary(task), serialize.digest(model.state()), loss)
+    optimizer = _optimizer_summary(task, model)
+    return Fingerprint(marks, _layer_counts(model), optimizer, serialize.digest(model.state()), loss)
 
 
 def task_difference(task: Task, model: FlatModel, run: Fingerprint, with_optimizer: bool) -> str | None:
@@ -87,8 +90,11 @@ def task_difference(task: Task, model: FlatModel, run: Fingerprint, with_optimiz
     for kind in ours | theirs:
         if ours.get(kind) != theirs.get(kind):
             return f"the model has {ours.get(kind, 0)} {kind} here and {theirs.get(kind, 0)} in the run"
-    if with_optimizer and (optimizer := _optimizer_summary(task)) != run.optimizer:
-        return f"the optimizer is {optimizer} here and {run.optimizer} in the run"
+    if with_optimizer:
+        groups = _optimizer_summary(task, model).splitlines()
+        for here, there in zip_longest(groups, run.optimizer.splitlines(), fillvalue="without a further group"):
+            if here != there:
+                return f"the optimizer is {here} here and {there} in the run"
     if run.loss is None or serialize.digest(model.state()) != run.weights:
         return None
     loss = _probe_loss(task, model, run.samples)
@@ -171,16 +177,32 @@ def _random_state() -> object:
     return random.getstate(), repr(np.random.get_state()[1:3]), torch.get_rng_state().tolist()  # type: ignore[index]
 
 
-def _optimizer_summary(task: Task) -> str:
-    if task.optimizer is None:
+def _optimizer_summary(task: Task, model: FlatModel) -> str:
+    if (factory := optimizer_factory(task, lambda: model)) is None:
         return "the built-in one"
+    if task.optimizer_for is not None:
+        names = {id(parameter): name for name, parameter in zip(model.trained, model.parameters, strict=True)}
+        return "\n".join(
+            f"{_group_summary(optimizer, group)} for {_names_summary([names[id(each)] for each in group['params']])}"
+            for optimizer in factory(list(model.parameters))
+            for group in optimizer.param_groups
+        )
     try:
-        optimizer = task.optimizer([nn.Parameter(torch.zeros(2, 2)), nn.Parameter(torch.zeros(2))])
-        group = optimizer.param_groups[0]
-        values = ", ".join(f"{name}={group[name]}" for name in _HYPERPARAMETERS if name in group)
-        return f"{type(optimizer).__name__}({values})"
+        (optimizer,) = factory([nn.Parameter(torch.zeros(2, 2)), nn.Parameter(torch.zeros(2))])
+        return _group_summary(optimizer, optimizer.param_groups[0])
     except Exception:  # it needs the real parameters
         return "the Task's own"
+
+
+def _group_summary(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> str:
+    values = ", ".join(f"{name}={group[name]}" for name in _HYPERPARAMETERS if name in group)
+    return f"{type(optimizer).__name__}({values})"
+
+
+def _names_summary(names: list[str]) -> str:
+    """They are sorted, since a group that was made from a set has another order in each process."""
+    digest = xxhash.xxh32_hexdigest(" ".join(names := sorted(names)).encode())
+    return f"{first_few(names)} (checksum {digest})" if names else "no parameter"
 
 
 def _probe_loss(task: Task, model: FlatModel, marks: tuple[SampleMark, ...]) -> float | None:

@@ -23,6 +23,7 @@ from swarm.limits import MAX_RUN_SAMPLES
 from swarm.optim import inner, schedule
 from swarm.options import flag
 from swarm.recipes.grpo.policies import is_policy
+from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import INDEX_BYTES
 from swarm.recipes.text.spec import TextSpec
 from swarm.recipes.training_mode import enter_training_mode, report_training_mode
@@ -114,17 +115,18 @@ def check_round_memory(job: Job, config: Config, workers: int, workers_here: int
 
 
 def optimizer_settings(job: Job, config: Config, model: FlatModel | None, is_resumed: bool) -> OptimizerSettings:
-    """The optimizer's settings, with the peak learning rate that applies. Only Task.optimizer needs the `model`."""
+    """The optimizer's settings, with the peak learning rate that applies. Only a Task's own needs the `model`."""
     steps, min_lr = job.steps(config), config.min_lr
-    if job.task.optimizer:
+    if field := optimizer_field(job.task):
         assert model
-        optimizer = inner.build(job.task.optimizer, list(model.parameters), schedule.resolve(config, steps))
-        peak, source = _peak_lr(optimizer, model), "the peak rate of Task.optimizer"
+        factory = optimizer_factory(job.task, lambda: model)
+        optimizers = inner.build(factory, list(model.parameters), schedule.resolve(config, steps))
+        peak, source = _peak_lr(optimizers, model, field), f"the peak rate of {field}"
     else:
         peak = peak_lr(config if config.optimizer == "lbfgs" else job.with_default_lr(replace(config, min_lr=None)))
         source = "this model's default"
     if min_lr is not None and min_lr > peak:
-        if not job.task.optimizer:
+        if not field:
             raise UsageError(f"--min-lr {min_lr:g} is above --lr {peak:g}, {source}: lower it, or give a higher --lr")
         if not is_resumed or min_lr != _saved_settings(config).get("min_lr"):
             raise UsageError(f"--min-lr {min_lr:g} is above {peak:g}, {source}: lower it, or raise the optimizer's lr")
@@ -142,8 +144,8 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
     names, reason = unused_settings(config, job.task)
     if given := [f"{flag(name)} {getattr(config, name)}" for name in names if is_non_default(config, name)]:
         log.warning("ignoring %s: %s", ", ".join(given), reason)
-    if job.task.optimizer:
-        log.info("Task.optimizer's highest learning rate peaks at %g and falls to %g", settings.lr, settings.min_lr)
+    if field := optimizer_field(job.task):
+        log.info("%s's highest learning rate peaks at %g and falls to %g", field, settings.lr, settings.min_lr)
     # The built-in models always come in training mode, and GRPO switches dropout off by itself.
     if model and job.spec is None and not is_policy(model.module):
         report_training_mode(model.module, enter_training_mode(model.module))
@@ -159,8 +161,8 @@ def check_lbfgs(config: Config, task: Task) -> None:
     """L-BFGS estimates curvature from the difference of two gradients, so it mistakes any noise for curvature."""
     if config.optimizer != "lbfgs":
         return
-    if task.optimizer is not None:
-        raise UsageError("--optimizer lbfgs and Task.optimizer exclude each other: give one")
+    if field := optimizer_field(task):
+        raise UsageError(f"--optimizer lbfgs and {field} exclude each other: give one")
     if config.batch_size % len(task.data):
         log.warning(
             "L-BFGS needs the same samples at every step, and may diverge on batches of %d: give --batch-size %d",
@@ -175,8 +177,8 @@ def check_lbfgs(config: Config, task: Task) -> None:
 
 def unused_settings(config: Config, task: Task) -> tuple[tuple[str, ...], str]:
     """The optimizer's settings that have no effect on this run, and why."""
-    if task.optimizer:
-        return OPTIMIZER_SETTINGS, "Task.optimizer has its own rate and settings, which you can change only there"
+    if field := optimizer_field(task):
+        return OPTIMIZER_SETTINGS, f"{field} has its own rate and settings, which you can change only there"
     unused = {"adamw": (), "sgd": ("beta2", "eps"), "lbfgs": ("beta1", "beta2", "eps")}[config.optimizer]
     return unused, f"--optimizer {config.optimizer} has no such setting"
 
@@ -193,16 +195,18 @@ def _saved_settings(config: Config) -> dict[str, Any]:
     return checkpoints.verify(Path(config.resume_from)).settings if config.resume_from else {}
 
 
-def _peak_lr(optimizer: torch.optim.Optimizer, model: FlatModel) -> float:
+def _peak_lr(optimizers: list[torch.optim.Optimizer], model: FlatModel, field: str) -> float:
     """The highest learning rate among a Task's parameter groups. Warns of parameters that are in no group."""
-    held = set(inner.parameter_names(optimizer, dict(zip(model.trained, model.parameters, strict=True))))
+    parameters = dict(zip(model.trained, model.parameters, strict=True))
+    held = {name for each in optimizers for name in inner.parameter_names(each, parameters)}
     if omitted := [name for name in model.trained if name not in held]:
         log.warning(
-            "Task.optimizer leaves out %s, which will not be trained. Give it to the optimizer, "
+            "%s leaves out %s, which will not be trained. Give it to the optimizer, "
             "or freeze it in Task.model with requires_grad_(False)",
-            first_few(omitted),
+            *(field, first_few(omitted)),
         )
-    return max((float(group["lr"]) for group in optimizer.param_groups if group["params"]), default=0.0)
+    groups = [group for each in optimizers for group in each.param_groups]
+    return max((float(group["lr"]) for group in groups if group["params"]), default=0.0)
 
 
 def _warn_if_short(config: Config, steps: int) -> None:

@@ -14,6 +14,7 @@ from swarm.errors import UsageError
 from swarm.recipes.fingerprint import TaskDescription, fingerprint_task
 from swarm.recipes.forward import seeded_model, validation_scores
 from swarm.recipes.job import Job, check_lbfgs, log_warnings, optimizer_settings
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.spec import TextSpec, parse_spec
 from swarm.storage import files
@@ -45,7 +46,7 @@ class TaskRecipe(Recipe):
         if initial:
             self._load(initial)
         super().__init__(self._model, optimizer_settings(job, config, self._model, is_resumed))
-        self.samples, self.make_optimizer = len(job.task.data), job.task.optimizer
+        self.samples, self.make_optimizer = len(job.task.data), optimizer_factory(job.task, lambda: self._model)
 
     def _describe(self) -> None:
         """Sets what workers and checkpoints are told about what is trained."""

@@ -12,6 +12,7 @@ from swarm.errors import UsageError
 from swarm.options import Options, flag
 from swarm.recipes import fingerprint
 from swarm.recipes.forward import seeded_model
+from swarm.recipes.optimizers import optimizer_field
 from swarm.recipes.text import language_model
 from swarm.recipes.text.models.llama import Llama
 from swarm.recipes.text.spec import TextSpec
@@ -90,7 +91,7 @@ def fit_options(
         drop("head_chunks", "a Task computes its own loss")
     if not hardware.has_own_memory(device):
         drop("offload", f"{device} works in host memory already")
-    if task.optimizer or not has_optimizer:
+    if optimizer_field(task) or not has_optimizer:
         reason = "the Task has its own optimizer" if has_optimizer else "in gradient mode a worker has no optimizer"
         drop("moment1_dtype", reason)
         drop("moment2_dtype", reason)

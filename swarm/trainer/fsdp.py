@@ -23,6 +23,7 @@ from swarm.optim.gradient import StepGradient
 from swarm.optim.shards import is_elementwise
 from swarm.options import Options
 from swarm.parallel.group import Group
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.sync.flat import FlatModel, named_tensors
 from swarm.task import Task
 from swarm.trainer.blocks import blocks_of
@@ -249,10 +250,12 @@ def _own_blocks(module: nn.Module) -> list[nn.Module]:
     return [block for block in blocks_of(module) if all(everywhere[key] == n for key, n in uses(block).items())]
 
 
-def check_optimizer(task: Task, parameters: list[torch.nn.Parameter]) -> None:
+def check_optimizer(task: Task, whole: FlatModel) -> None:
     """A rank steps only its own rows, which is right only for an elementwise optimizer."""
-    kind = type(task.optimizer(parameters)) if task.optimizer else torch.optim.AdamW
-    if not is_elementwise(kind):
-        raise UsageError(
-            f"{kind.__name__} may need whole tensors, and --parallel fsdp gives it rows: use ddp, or --mode gradient"
-        )
+    factory = optimizer_factory(task, lambda: whole)
+    for kind in map(type, factory(list(whole.parameters)) if factory else ()):
+        if not is_elementwise(kind):
+            raise UsageError(
+                f"{kind.__name__} may need whole tensors, and --parallel fsdp gives it rows: "
+                "use ddp, or --mode gradient"
+            )

@@ -10,6 +10,7 @@ from torch import Tensor
 from swarm.bus.messages import Lease, OptimizerSettings, Payload, Plan
 from swarm.errors import ModelChangedError
 from swarm.optim.inner import InnerOptimizer, LowMemoryOptimizer
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.recipes.text import language_model
 from swarm.recipes.text.spec import TextSpec
@@ -174,6 +175,7 @@ TRAINERS: dict[str, type[LocalTrainer]] = {"delta": DeltaTrainer, "gradient": Gr
 
 
 def inner_optimizer(runner: MicroBatchRunner, settings: OptimizerSettings) -> InnerOptimizer | LowMemoryOptimizer:
-    if LowMemoryOptimizer.is_needed(runner.options) and runner.task.optimizer is None:
+    custom = optimizer_factory(runner.task, lambda: runner.model)
+    if LowMemoryOptimizer.is_needed(runner.options) and custom is None:
         return LowMemoryOptimizer(runner.model, settings, runner.options, runner.rounder)
-    return InnerOptimizer(runner.task.optimizer, runner.model, settings)
+    return InnerOptimizer(custom, runner.model, settings)

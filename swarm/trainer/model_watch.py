@@ -170,7 +170,7 @@ class ModelWatch:
         if names := self._not_yet_warned_of(lost):
             log.warning(
                 "the Task writes to %s outside the optimizer, and this run keeps only the optimizer's changes. "
-                "Make the change in Task.optimizer, as with register_step_post_hook",
+                "Make the change in the Task's optimizer, as with register_step_post_hook",
                 first_few(names),
             )
 

@@ -12,6 +12,7 @@ from swarm.errors import ModelChangedError, NonFiniteError
 from swarm.optim import inner
 from swarm.optim.inner import Optimizer, StepArgs
 from swarm.optim.lbfgs import Lbfgs
+from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.sync.flat import FlatModel
 from swarm.task import Task
@@ -99,7 +100,7 @@ def _step_as_coordinator(runner: MicroBatchRunner, config: Config, settings: Opt
             optimizer = Lbfgs(weights, settings, config.lbfgs_history)
         else:
             parameters = {name: torch.nn.Parameter(view) for name, view in weights.items()}
-            made = inner.build(runner.task.optimizer, list(parameters.values()), settings)
+            made = inner.build(optimizer_factory(runner.task, lambda: model), list(parameters.values()), settings)
             optimizer = inner.TorchOptimizer(made, parameters, settings)
         optimizer.step(gradients, StepArgs())
 

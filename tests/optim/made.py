@@ -109,7 +109,7 @@ def stepped(kind, shapes, steps=3):
         optimizer = NesterovMomentum(master)
     else:
         spec = OptimizerSpec("built-in" if kind == "adamw" else "custom", settings, 0, shapes)
-        optimizer = spec.build(Placement.single(shapes).parts(0), master, lambda: kind)
+        optimizer = spec.build(Placement.single(shapes).parts(0), master, lambda: lambda parameters: [kind(parameters)])
     factors = {name: {"keep": 0.4, "gain": 1.0, "direct": 1.0, "carried": 0.4} for name in shapes}
     for step in range(steps):
         gradients = {name: each * torch.rand(each.shape, generator=random) for name, each in master.items()}

@@ -154,7 +154,7 @@ def test_partial_rounds_add_up_to_full_ones_momentum_included():
 def test_any_optimizers_state_survives_a_checkpoint(kind):
     task, settings = tasks.regression(optimizer=kind), schedule.resolve(swarm.Config(), steps=10)
     first, second = seeded_model(task, seed=0), seeded_model(task, seed=0)
-    ours, theirs = InnerOptimizer(task.optimizer, first, settings), InnerOptimizer(task.optimizer, second, settings)
+    ours, theirs = (InnerOptimizer(lambda parameters: [kind(parameters)], each, settings) for each in (first, second))
     gradients, held = torch.randn(2, first.layout.size), {}
     ours.local_step(StepGradient(OffloadedVector.of(gradients[0]), 1.0, torch.tensor(1.0), ALL), step=0)
     theirs.load(tensors.join_tree(tensors.split_tree(ours.state(), held), held))

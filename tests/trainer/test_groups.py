@@ -17,7 +17,7 @@ from tests.cuda.conftest import need_gpu
 from tests.harness import FOREVER, PATIENCE_S, metrics, until
 from tests.processes import TINY_GPT, flags
 from tests.reference import EXACT, assert_equals_one_process, final_weights
-from tests.trainer import groups
+from tests.trainer import groups, named
 
 both_kinds = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 ALONE = {"up_codec": "none", "down_codec": "none", "outer_momentum": 0, "beta1": 0.9}  # delta mode is then plain AdamW
@@ -172,10 +172,17 @@ def test_when_one_rank_runs_out_of_memory_all_take_smaller_passes(fleet, pair, s
     assert_equals_one_process(groups.stack(), fleet.config)
 
 
-def test_fsdp_refuses_an_optimizer_that_needs_whole_tensors(fleet, pair):
-    pair.join(fleet.start(groups.with_adafactor()), groups.with_adafactor, parallel="fsdp")
+@pytest.mark.parametrize(("make_task", "kind"), [(groups.with_adafactor, "Adafactor"), (named.muon, "Muon")])
+def test_fsdp_refuses_an_optimizer_that_needs_whole_tensors(fleet, pair, make_task, kind):
+    pair.join(fleet.start(make_task()), make_task, parallel="fsdp")
     for answer in pair.answers():
-        assert "Adafactor may need whole tensors" in str(answer)
+        assert f"{kind} may need whole tensors" in str(answer)
+
+
+@both_kinds
+def test_optimizer_for_sees_the_whole_models_names_and_shapes_on_every_rank(fleet, pair, parallel):
+    train(fleet, pair, named.grouped, ALONE | {"steps": 12, "lr": named.PEAK}, parallel=parallel)
+    named.assert_equals_a_plain_loop(named.grouped(), fleet.config)
 
 
 def rank_processes(group):
