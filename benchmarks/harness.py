@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -44,6 +45,7 @@ class Run:
 
     def __init__(self, task: swarm.Task | None, **settings: Any) -> None:
         self._folder = tempfile.TemporaryDirectory()
+        self.path = Path(self._folder.name)
         self.coordinator = swarm.Coordinator(
             task, swarm.Config(run_dir=self._folder.name, log_level="error", **settings)
         )

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         ValidationEvent,
         WorkerStatus,
     )
+    from swarm.loop.joined import JoinedRun, join
     from swarm.recipes.grpo import grpo
     from swarm.task import Task
     from swarm.trainer.worker import Worker
@@ -35,6 +36,7 @@ __all__ = [
     "Coordinator",
     "Hardware",
     "JoinEvent",
+    "JoinedRun",
     "LeaveEvent",
     "Status",
     "Summary",
@@ -46,6 +48,7 @@ __all__ = [
     "WorkerStatus",
     "follow",
     "grpo",
+    "join",
     "parallel",
     "train",
 ]
@@ -54,12 +57,14 @@ _HOMES = {
     "Config": "config",
     "Coordinator": "api.coordinator",
     "Hardware": "bus.messages",
+    "JoinedRun": "loop.joined",
     "SwarmError": "errors",
     "Task": "task",
     "UsageError": "errors",
     "Worker": "trainer.worker",
     "follow": "worker.follow",
     "grpo": "recipes.grpo",
+    "join": "loop.joined",
     "train": "api.train",
 }
 

@@ -16,7 +16,7 @@ from msgspec import Meta
 from swarm.bus.address import Address
 from swarm.codec.spec import CodecSpec
 from swarm.errors import UsageError
-from swarm.limits import MAX_FACTOR, MAX_LAYERS, MAX_LORA_RANK
+from swarm.limits import MAX_FACTOR, MAX_LAYERS, MAX_LORA_RANK, MAX_RUN_SAMPLES
 from swarm.options import Count, Options, check_at_most, convert, flag, option, short_repr
 
 Natural = Annotated[int, Meta(ge=0, le=2**50)]
@@ -51,6 +51,12 @@ _ALTERNATIVES = (  # the settings of each tuple exclude each other
     ("text_column", "prompt_column"),
     ("text_column", "reply_column"),
     ("validation_data", "validation_fraction"),
+)
+_WITH_OWN_LOOP = (  # every other setting is about the model, the data or the optimizer, which the workers' scripts own
+    *("own_loop", "run_dir", "bind", "advertise", "resume_from", "steps", "batch_size", "placement"),
+    *("local_steps", "up_codec", "down_codec", "outer_lr", "outer_momentum", "quorum", "max_staleness"),
+    *("min_workers", "max_workers", "heartbeat_timeout", "rejoin"),
+    *("checkpoint_every", "keep_checkpoints", "dashboard", "tensorboard", "log_level", "log_file"),
 )
 _DEFAULT_CODECS = {"delta": ("topk:0.03:2", "topk:0.1:2"), "gradient": ("topk:0.1:16", "dense:2")}
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
@@ -196,6 +202,8 @@ class Config:
                 Address.parse(address)
         codecs(self)
         checkpoint_interval(self)
+        if self.own_loop:
+            _check_own_loop(self)
         _check_model(self)
         _check_combinations(self)
         # The model's size and the run's length depend on the data too, so they are checked when the run starts.
@@ -335,6 +343,21 @@ def _check_known(names: Iterable[str]) -> None:
             raise UsageError(f"{name} is no setting of the run: give it as {flag(name)}, or to swarm.train")
         near = get_close_matches(name, _TYPES, 1)
         raise UsageError(f"there is no setting {name!r}" + (f"; did you mean {near[0]}?" if near else ""))
+
+
+def _check_own_loop(config: Config) -> None:
+    if config.mode != "delta":
+        raise UsageError("--own-loop needs --mode delta, since each worker's own optimizer takes the steps")
+    if config.steps is None:
+        raise UsageError(
+            "--own-loop needs --steps: the run ends after --steps x --batch-size samples, over all workers"
+        )
+    check_at_most("steps", config.steps, MAX_RUN_SAMPLES // config.batch_size)
+    if given := [flag(name) for name in _TYPES if name not in _WITH_OWN_LOOP and is_non_default(config, name)]:
+        raise UsageError(
+            f"--own-loop does not take {', '.join(given)}: "
+            "the workers' scripts have the model, the data, the optimizer and any validation"
+        )
 
 
 def _check_model(config: Config) -> None:

@@ -54,6 +54,8 @@ class LocalRun:
         self, task: Task | None, config: Config, workers: int, options: Options, group: Group | None = None
     ) -> None:
         """With a `group`, the coordinator is its rank 0."""
+        if config.own_loop and workers:
+            raise UsageError("with --own-loop the workers are your scripts: start the run with swarm coordinator")
         _check_worker_count(workers, options.ranks, config.max_workers)
         devices = _devices(options.device, workers)
         threads = hardware.pick_threads(options.threads, workers * options.ranks)

@@ -18,6 +18,7 @@ MAX_NAME = 64
 MAX_TEXT = 1000
 MAX_PROBE = 256 * 1024  # bytes, in a Probe and in its Echo
 MAX_PROBES = 512  # on one connection
+MAX_METRICS = 128  # names, of up to MAX_NAME characters each
 
 Payload = bytes | memoryview
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -98,6 +99,7 @@ class Hello(Message, frozen=True):
     name: str
     instance: Natural  # random for each start of the worker: tells a reconnect from another worker of the same name
     hardware: Hardware
+    loop_parameters: Natural | None = None  # only from a user's own loop: how many values its model trains
 
 
 class Follow(Message, frozen=True):
@@ -135,6 +137,14 @@ class Heartbeat(Message, frozen=True):
     micro_batch: Natural | None = None
 
 
+class LoopReport(Struct, frozen=True, array_like=True):
+    """What only a user's own loop knows about its contribution."""
+
+    steps: Annotated[int, Meta(ge=1, le=2**63 - 1)]  # of its optimizer
+    has_loss: bool
+    torch_seed: Digest | None  # a digest of it, unless the loop has asked for a seed of its own
+
+
 class Contribution(Message, frozen=True):
     """A worker's delta or gradient for a lease. Payload: `split` bytes for the codec, then the changed buffers."""
 
@@ -144,6 +154,19 @@ class Contribution(Message, frozen=True):
     loss: float
     seconds: Seconds
     split: Natural
+    loop: LoopReport | None = None
+
+
+class Model(Message, frozen=True):
+    """Answers ModelWanted. Payload: `split` bytes of a ModelOffer, then its tensors as safetensors."""
+
+    split: Natural
+
+
+class Metrics(Message, frozen=True):
+    """What a user's own loop has logged since its last such message."""
+
+    means: Annotated[dict[Annotated[str, Meta(max_length=MAX_NAME)], float], Meta(max_length=MAX_METRICS)]
 
 
 class Release(_WithText, frozen=True):
@@ -158,6 +181,7 @@ class Release(_WithText, frozen=True):
 class Leave(_WithText, frozen=True):
     reason: str
     blames_user_code: bool = False  # it did something unsupported, and would do so on any worker
+    wants_final_weights: bool = False  # if its last contribution has finished the run, the worker stays for them
 
 
 # From the coordinator.
@@ -168,6 +192,10 @@ class Welcome(Message, frozen=True):
 
     version: int
     heartbeat_timeout_s: float
+
+
+class ModelWanted(Message, frozen=True):
+    """Before the Welcome, to the first worker of a run that has no model yet."""
 
 
 class Refusal(_WithText, frozen=True):
@@ -251,11 +279,12 @@ class Shutdown(_WithText, frozen=True):
 
 
 class Ended(_WithText, frozen=True):
-    """A follower's Shutdown, which does not overtake the last commits."""
+    """The Shutdown of a follower or of a user's own loop. It does not overtake the last weights."""
 
     reason: str
     failed: bool
     version: int
+    is_complete: bool = False  # the run has trained all of its steps
 
 
 # Between the command line and the coordinator.
@@ -285,6 +314,7 @@ class RunOutline(Struct, frozen=True):
     up_bytes: Natural  # an estimate for that worker in one round, as is the next
     down_bytes: Natural
     round_s: Seconds | None  # None unless the run is training
+    own_loop: bool = False
 
     def __post_init__(self) -> None:
         _sanitize(self)
@@ -312,6 +342,8 @@ TYPES: dict[int, type[Message]] = {
     15: Release,
     16: Leave,
     17: Follow,
+    18: Model,
+    19: Metrics,
     30: Welcome,
     31: Refusal,
     32: HeartbeatAck,
@@ -325,12 +357,13 @@ TYPES: dict[int, type[Message]] = {
     40: Resume,
     41: Shutdown,
     42: Ended,
+    43: ModelWanted,
     50: Request,
     51: Reply,
     52: Probe,
     53: Echo,
 }
-WITH_PAYLOAD = (Chunk, Contribution, Welcome, Frozen, Snapshot, Commit, Lease, Reply, Probe, Echo)
+WITH_PAYLOAD = (Chunk, Contribution, Model, Welcome, Frozen, Snapshot, Commit, Lease, Reply, Probe, Echo)
 # These overtake queued messages and need no credit.
 URGENT = (Credit, Ping, Heartbeat, HeartbeatAck, Refusal, Shutdown)
 
@@ -365,6 +398,20 @@ class Manifest(Struct, frozen=True):
         return None if self == run else "the tensors are in another order here than in the run"
 
 
+class LoopSpec(Struct, frozen=True):
+    """What a run of users' own loops knows of its model, besides the manifest."""
+
+    tied: dict[str, str]  # each further name of a tied tensor, and its first one
+    base: dict[str, str]  # a digest of each frozen parameter that stays on the workers, and is not in the manifest
+
+
+class ModelOffer(Struct, frozen=True):
+    """The model that the first worker brings to such a run."""
+
+    manifest: Manifest
+    spec: LoopSpec
+
+
 class OptimizerSettings(Struct, frozen=True):
     optimizer: str
     lr: float
@@ -388,6 +435,7 @@ class Plan(Struct, frozen=True):
     optimization: OptimizerSettings
     residual_decay: float  # in delta mode: the fraction of its residual that a worker drops each round
     frozen: bytes = b""  # the digest of the frozen parameters
+    loop: LoopSpec | None = None  # set if the workers train in their own loops
 
 
 def read_plan(payload: Payload) -> Plan:

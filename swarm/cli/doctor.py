@@ -225,6 +225,8 @@ def _examine_run(run: RunOutline, speed: Speed, found: Coordinator, notes: Notes
         notes.hints.append(f"the coordinator has swarm {run.swarm} and this machine {version()}: install the same one")
     if run.needs_user_code:
         notes.hints.append("this run has its own task: a worker needs the same file and data, and --task FILE.py:NAME")
+    if run.own_loop:
+        notes.hints.append("this run has --own-loop: a worker is a training script that calls swarm.join")
     if run.round_s and found.exchange_s > run.round_s:
         notes.hints.append(
             "an exchange takes longer than a round: with --local-steps auto in delta mode, the default, the rounds "

@@ -112,6 +112,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _dry_run(settings: Config, workers: int, options: Options) -> None:
     from swarm.cli.dry_run import estimate
 
+    if settings.own_loop:
+        raise UsageError("--dry-run has nothing to measure with --own-loop, where the first worker brings the model")
     if RunDir(settings.run_dir).record_file.exists():
         print(f"with the saved settings of {settings.run_dir}, as for a resume; for a new run give --run-dir")
     with logging_to(settings.log_level):
@@ -126,4 +128,5 @@ def _run_to_the_end(run: "LocalRun") -> None:
         with ProgressView() as view:
             summary = run.wait(lambda: view.show(run.server.status()))
     print(formatting.summary(summary))
-    print(f"the model is in {run.server.run.final_model}")
+    if summary.parameters:  # a run of own loops may stop before it has a model
+        print(f"the model is in {run.server.run.final_model}")

@@ -62,7 +62,10 @@ class ControlHandler:
 
     def _outline(self) -> RunOutline:
         """What joining would cost a worker. From sizes alone, since this runs between rounds."""
-        state, status = self._server.state, self._server.status()
+        status = self._server.status()
+        if self._server.lobby:
+            return RunOutline(version(), status.state, False, 0, 0, 0, None, own_loop=True)
+        state = self._server.state
         buffer_bytes = sum(each.nbytes for each in state.replica.buffers.values())
         frozen_bytes = sum(each.nbytes for each in state.master.frozen.values())
         round_samples = status.local_steps * state.config.batch_size
@@ -77,6 +80,7 @@ class ControlHandler:
             up_bytes=state.merger.max_payload,
             down_bytes=state.down_codec.capacity + buffer_bytes + round(token_bytes),
             round_s=round_samples / status.samples_per_s if is_training else None,
+            own_loop=state.config.own_loop,
         )
 
     def _saved(self, peer: int, saving: Future[Path]) -> None:

@@ -26,7 +26,7 @@ _WANTED_DESCRIPTORS = 16384
 
 class Endpoint:
     def __init__(self, config: Config, run: RunDir, emit: Callable[[Received | Lost | Crashed], None]) -> None:
-        self._run, self._task = run, config.task
+        self._run, self._task, self._own_loop = run, config.task, config.own_loop
         earlier, bind = run.access(), Address.parse(config.bind)
         advertised = Address.parse(config.advertise) if config.advertise else None
         if advertised and advertised.is_wildcard:
@@ -69,11 +69,14 @@ class Endpoint:
         # Many home routers do not forward their public address from inside the LAN.
         shortcut = "" if self._is_direct else f" --connect {_quoted(str(self.local))}"
         here = f"swarm worker {_quoted(str(file))}{shortcut}{self._task_flag(as_given=True)}"
+        there = f"swarm worker {file.name}{self._task_flag(as_given=False)}"
+        if self._own_loop:
+            shortcut = "" if self._is_direct else f", connect={str(self.local)!r}"
+            here, there = f"swarm.join({str(file)!r}, model{shortcut})", f"swarm.join({file.name!r}, model)"
         yield f"listening on {bound}; add a worker here with: {here}"
         if public.is_loopback:
             yield "only this machine can reach it" + "; --bind 0.0.0.0:PORT admits others" * bound.is_loopback
             return
-        there = f"swarm worker {file.name}{self._task_flag(as_given=False)}"
         yield f"on a machine that reaches {public}, with a copy of {file.name}: {there}"
         if self._is_direct and self._hosts[1:]:
             others = ", ".join(self._hosts[1:])

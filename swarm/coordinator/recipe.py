@@ -5,7 +5,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
-from swarm.bus.messages import Manifest, OptimizerSettings, Ranges
+from swarm.bus.messages import LoopSpec, Manifest, OptimizerSettings, Ranges
 from swarm.config import Config
 from swarm.errors import UsageError
 from swarm.optim.inner import OptimizerFactory
@@ -34,6 +34,7 @@ class Recipe:
     has_random_loss = False  # then healthy workers' updates differ widely even on the same samples
     needs_user_code = False  # workers must bring the user's code
     for_workers = b""  # sent to each worker as `Plan.recipe`
+    loop: LoopSpec | None = None  # set if the workers train in their own loops
 
     # Kept in checkpoints, for the recipe to read on a resume.
     stored: StoredRecipe = None
@@ -76,6 +77,10 @@ class Resumed(NamedTuple):
     record: CheckpointRecord
     settings: dict[str, Any]  # of the previous start
     tokenizer: Path | None
+
+
+class NoModelYetError(Exception):
+    """From `RecipeSource.open`: the run is new, and its first worker will bring the model."""
 
 
 class RecipeSource(NamedTuple):

@@ -20,6 +20,7 @@ from swarm.coordinator.core import events as e
 from swarm.coordinator.core.commit_log import CommitLog
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.state_machine import CoordinatorStateMachine
+from swarm.coordinator.own_loop import LoggedMetrics
 from swarm.coordinator.state import GlobalState
 from swarm.coordinator.traffic import Meter, Totals
 from swarm.errors import CodecError, NonFiniteError, SwarmError
@@ -36,7 +37,11 @@ log = logging.getLogger(__name__)
 
 
 def commit_round(
-    state: GlobalState, closing: e.CloseRound, totals: Totals, journal: Journal | None
+    state: GlobalState,
+    closing: e.CloseRound,
+    totals: Totals,
+    journal: Journal | None,
+    metrics: dict[str, float] | None = None,
 ) -> e.RoundCommitted:
     merged, buffers = state.merger.finish()
     first_step, parent, codec = state.step, state.stamp, state.down_codec
@@ -61,7 +66,7 @@ def commit_round(
     state.master.set_buffers(state.replica.buffers)
     state.stamp = m.Stamp(parent.version + 1, state.replica.digest())
     state.committed |= closing.positions
-    state.progress = _progress(state, closing, first_step, totals)
+    state.progress = _progress(state, closing, first_step, totals, metrics or {})
 
     # The commit is on disk before any worker hears of it.
     if journal:
@@ -85,6 +90,8 @@ class RoundRunner:
         self._plan = msgspec.msgpack.encode(state.plan)
         self._snapshot: tuple[m.Stamp, Snapshot] | None = None
         self._frozen: bytes | None = None
+        self._final: tuple[m.Stamp, Snapshot] | None = None
+        self.logged = LoggedMetrics(state.progress.metrics)
         self._sender_traffic: Traffic | None = None  # of the connection whose message is being handled
         self._dismissed: deque[int] = deque(maxlen=256)
         self.meter = Meter(state.progress)
@@ -101,6 +108,8 @@ class RoundRunner:
             pass  # it was sent before the peer knew
         elif isinstance(item.message, m.Contribution):
             self.dispatch(self._checked(item.peer, item.message, item.payload))
+        elif isinstance(item.message, m.Metrics) and self._state.plan.loop and self.machine.roster.at(item.peer):
+            self.logged.add(item.message)
         else:
             self._sender_traffic = item.traffic
             self.dispatch(e.MessageArrived(item.peer, item.message))
@@ -114,7 +123,8 @@ class RoundRunner:
                 case e.Merge(CheckedUpdate() as update, weight, scale, with_buffers):
                     self._state.merger.add(update, weight, scale, with_buffers)
                 case e.CloseRound() as closing:
-                    committed = commit_round(self._state, closing, self.meter.totals(), self._journal)
+                    totals, metrics = self.meter.totals(), self.logged.take_round()
+                    committed = commit_round(self._state, closing, totals, self._journal, metrics)
                     self._record(self._state.progress)
                     actions += self.machine.handle(committed, time.monotonic())  # the commit's Sends, and new leases
                 case e.EndRun() as ending:
@@ -149,6 +159,9 @@ class RoundRunner:
                 self._welcome(peer, name)
             case e.SendSnapshot(peer, stamp, offset):
                 self._send_snapshot(peer, stamp, offset)
+            case e.SendFinalWeights(peer):
+                stamp, snapshot = self._final = self._final or self._state.final_snapshot(self._folder)
+                self._router.send(peer, m.Snapshot(stamp.version, stamp.digest), Download(snapshot, 0))
             case e.Dismiss(peer, message):
                 self._router.dismiss(peer, message)
                 self._dismissed.append(peer)
@@ -179,19 +192,24 @@ class RoundRunner:
         self.meter.close(peer, {worker.name for worker in self.machine.roster})
 
 
-def _progress(state: GlobalState, closing: e.CloseRound, first_step: int, totals: Totals) -> CommitEvent:
+def _progress(
+    state: GlobalState, closing: e.CloseRound, first_step: int, totals: Totals, metrics: dict[str, float]
+) -> CommitEvent:
     steps = len(closing.positions) / state.config.batch_size
+    worker_steps = closing.worker_steps or steps * max(closing.worker_count, closing.contributors)
     # What dense data parallelism would have sent: a gradient up and the weights down, for each worker and step.
-    dense_bytes = 2 * state.replica.values.nbytes * steps * max(closing.worker_count, closing.contributors)
+    dense_bytes = 2 * state.replica.values.nbytes * worker_steps
+    lr = schedule.lr_at(state.plan.optimization, max(first_step, state.step - 1))
     return CommitEvent(
         version=state.stamp.version,
         step=state.step,
         loss=closing.loss,
-        lr=schedule.lr_at(state.plan.optimization, max(first_step, state.step - 1)),
+        lr=metrics.get("lr", metrics.get("learning_rate", state.progress.lr)) if state.plan.loop else lr,
         worker_count=closing.worker_count,
         contributors=closing.contributors,
         samples=len(state.committed),
         dense_bytes=state.progress.dense_bytes + round(dense_bytes),
+        metrics=metrics,
         **totals._asdict(),
     )
 
@@ -203,8 +221,9 @@ def _rules(state: GlobalState, start_workers: int) -> Rules:
         total_samples=state.plan.optimization.steps * config.batch_size,
         batch_size=config.batch_size,
         local_steps=min_local_steps(config),
+        own_loop=config.own_loop,
         auto_steps=config.local_steps == "auto",
-        scales_worker_lr=state.mode.derives_outer_lr,
+        scales_worker_lr=state.mode.derives_outer_lr and not config.own_loop,
         schedule=partial(schedule.factor, state.plan.optimization),
         random_loss=state.recipe.has_random_loss,
         quorum=config.quorum,

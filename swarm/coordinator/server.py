@@ -27,13 +27,14 @@ from swarm.coordinator.background import CheckpointWriter, Listeners, Monitors
 from swarm.coordinator.control import ControlHandler
 from swarm.coordinator.core import events as e
 from swarm.coordinator.endpoint import Endpoint
-from swarm.coordinator.recipe import RecipeSource
+from swarm.coordinator.lobby import Lobby
+from swarm.coordinator.recipe import NoModelYetError, RecipeSource
 from swarm.coordinator.round import RoundRunner
 from swarm.coordinator.sharded import OptimizerRanks
 from swarm.coordinator.startup import start_or_resume
 from swarm.coordinator.validation import Validator
 from swarm.errors import SwarmError, UsageError, explaining_a_full_disk
-from swarm.events import Event, RunState, Status, Summary
+from swarm.events import Event, RunState, Status, Summary, before_any_commit
 from swarm.logs import logging_to
 from swarm.monitor import formatting
 from swarm.parallel.group import Group
@@ -76,27 +77,30 @@ class Server:
         self._outcome: RunState | None = None
         self._error: BaseException | None = None
         self._summary: Summary | None = None
-        self.run = RunDir(config.run_dir)
+        self.config, self.run, self._start_workers = config, RunDir(config.run_dir), start_workers
+        self.lobby: Lobby | None = None  # while the run waits for a model, it has no state, runner or checkpoints
         with (
             explaining_a_full_disk(f"cannot start the run in {self.run.path}", _FULL_DISK_ADVICE),
             ExitStack() as resources,
         ):
             self._ranks = resources.enter_context(OptimizerRanks(group)) if group else None
-            self._open(source, config, start_workers, resources)
+            self._open(source, resources)
             self._resources = resources.pop_all()
         self._over = threading.Event()
         self._thread.start()
 
     @property
     def has_work(self) -> bool:
-        return bool(self.runner.machine.ledger.remaining)
+        return bool(self.lobby or self.runner.machine.ledger.remaining)
 
     @property
     def has_begun(self) -> bool:
-        return self.runner.machine.has_begun
+        return not self.lobby and self.runner.machine.has_begun
 
     def status(self) -> Status:
         """The published one, with the newest results of the checkpoint's and the validation's threads."""
+        if self.lobby:
+            return self._status
         loss, checkpoint = self._validator.loss, self._checkpoints.newest
         return msgspec.structs.replace(
             self._status,
@@ -112,7 +116,7 @@ class Server:
 
     def kick(self, name: str) -> None:
         def kick() -> None:
-            present = [worker.name for worker in self.runner.machine.roster.connected()]
+            present = [] if self.lobby else [worker.name for worker in self.runner.machine.roster.connected()]
             if name not in present:
                 raise UsageError(f"no worker called {name!r} is in the run; it has {', '.join(present) or 'none'}")
             self._dispatch_command(e.KickAsked(name))
@@ -124,6 +128,8 @@ class Server:
         target = None if path is None else Path(os.path.abspath(path))
 
         def save() -> Future[Path]:
+            if self.lobby:
+                raise SwarmError("there is nothing to save: no worker has brought a model yet")
             if self._outcome:
                 raise SwarmError(f"the run is over; its last checkpoint is {self._checkpoints.newest}")
             return self._checkpoints.save(target)
@@ -154,7 +160,8 @@ class Server:
         assert self._summary is not None
         return self._summary
 
-    def _open(self, source: RecipeSource, config: Config, start_workers: int, resources: ExitStack) -> None:
+    def _open(self, source: RecipeSource, resources: ExitStack) -> None:
+        config = self.config
         resources.enter_context(logging_to(config.log_level, config.log_file))
         self.run.claim()
         resources.callback(self.run.release)
@@ -163,20 +170,41 @@ class Server:
         resources.callback(self.endpoint.router.close)
         self.endpoint.withdraw_outdated()
         self.monitors = Monitors(config, self.run, resources)
-        journal = Journal(self.run.journal)
-        resources.callback(journal.close)
-        self.state, commit_log, newest = start_or_resume(source, config, self.run, journal, self._ranks)
-
+        self._journal = Journal(self.run.journal)
+        resources.callback(self._journal.close)
         self.listeners = Listeners()
         resources.callback(self.listeners.close)
-        self.runner = RoundRunner(self.state, commit_log, self.run, journal, self.endpoint.router, start_workers)
-        self._checkpoints = CheckpointWriter(self.state, self.run, journal, self.runner.meter, self._emit, source.check)
+        self._control = ControlHandler(self)
+        try:
+            self._load(source, resources)
+        except NoModelYetError:
+            self.lobby = Lobby(config, self.run, self.endpoint.router)
+            resources.callback(self._close_inbox)
+            self._publish()
+
+        self.monitors.start(before_any_commit(lr=0.0) if self.lobby else self.state.progress, self.status)
+        if not self.has_work:
+            log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
+        else:
+            if not self.lobby:
+                self.state.recipe.on_training_start()
+            self.endpoint.publish()
+        for outdated in (self.run.summary_file, self.run.status_file):  # last, so that a start that fails keeps them
+            outdated.unlink(missing_ok=True)
+        self._is_open = True
+
+    def _load(self, source: RecipeSource, resources: ExitStack) -> None:
+        """Build the run's state, and everything that works on it."""
+        run, journal = self.run, self._journal
+        self.state, commit_log, newest = start_or_resume(source, self.config, run, journal, self._ranks)
+        self.runner = RoundRunner(self.state, commit_log, run, journal, self.endpoint.router, self._start_workers)
+        self._checkpoints = CheckpointWriter(self.state, run, journal, self.runner.meter, self._emit, source.check)
         self._checkpoints.newest = newest
         resources.callback(self._checkpoints.close)
-        self._validator = Validator(self.state, self.run, self._emit)
+        self._validator = Validator(self.state, run, self._emit)
         resources.callback(self._validator.close)
-        self._control = ControlHandler(self)
         resources.callback(self._close_inbox)  # before anything waits for a thread that may be waiting for a command
+        self.lobby = None
         self._publish()
 
         plan = self.state.plan
@@ -187,15 +215,6 @@ class Server:
         )
         if len(loads := self.state.mode.placement.loads()) > 1:
             log.info("the optimizer is on %d ranks, with %s parameters each", len(loads), formatting.min_to_max(loads))
-        self.monitors.start(self.state.progress, self.status)
-        if self.has_work:
-            self.state.recipe.on_training_start()
-            self.endpoint.publish()
-        else:
-            log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
-        for outdated in (self.run.summary_file, self.run.status_file):  # last, so that a start that fails keeps them
-            outdated.unlink(missing_ok=True)
-        self._is_open = True
 
     def _on_socket_event(self, item: Received | Lost | Crashed) -> None:
         """On the socket's thread, so that `swarm status` does not queue behind a round either."""
@@ -207,6 +226,9 @@ class Server:
 
     def _publish(self) -> None:
         """The status goes first, so that a callback that asks for it sees its own event in it."""
+        if self.lobby:
+            self._status = self.lobby.status(self._outcome)
+            return
         state, machine, meter, now = self.state, self.runner.machine, self.runner.meter, time.monotonic()
         run_state = self._outcome or (
             "paused" if machine.paused else "waiting" if machine.short_of_workers else "running"
@@ -232,6 +254,7 @@ class Server:
             remaining_s=len(machine.ledger.remaining) / speed if speed and run_state == "running" else None,
             bytes_saved_ratio=state.progress.bytes_saved_ratio or None,
             warnings=machine.warnings(),
+            metrics=dict(self.runner.logged.newest),
         )
         self._publish_at = now + max(_TICK_S, _PUBLISH_S_PER_WORKER * len(self._status.workers))
         while self.runner.events:
@@ -265,8 +288,11 @@ class Server:
         """Returns False, and does nothing, if the run is over."""
         if self._outcome:
             return False
-        with self._failing_the_run():
-            self.runner.dispatch(event)
+        if self.lobby:
+            self.lobby.commands.append(event)
+        else:
+            with self._failing_the_run():
+                self.runner.dispatch(event)
         self._publish()
         return True
 
@@ -289,7 +315,9 @@ class Server:
     def _run(self) -> None:
         try:
             with self._resources:
-                self._catching_failure(self._train)
+                self._catching_failure(self._await_model)
+                if not self.lobby:
+                    self._catching_failure(self._train)
                 self._catching_failure(self._end)
                 self._catching_failure(self._publish)
                 self._catching_failure(lambda: files.write_json(self.run.status_file, self.status()))
@@ -309,6 +337,22 @@ class Server:
     def _is_finished(self) -> bool:
         return bool(self.runner.ending) or self._validator.is_out_of_patience
 
+    def _await_model(self) -> None:
+        """In a new run of own loops. Those who have waited meanwhile then join as usual."""
+        if not (lobby := self.lobby):
+            return
+        while (recipe := lobby.recipe) is None:
+            if self._stop_asked:
+                return
+            with suppress(Empty):
+                self._handle(self._inbox.get(timeout=_TICK_S))
+                self._publish()
+        self._load(RecipeSource(lambda config, resumed: recipe), self._resources)
+        for command in lobby.commands:
+            self.runner.dispatch(command)
+        for greeting in lobby.greetings.values():
+            self.runner.receive(greeting)
+
     def _train(self) -> None:
         ranks = self._ranks
         self._serve(lambda: bool(self._is_finished or self._stop_asked or self._error or (ranks and ranks.failure)))
@@ -318,11 +362,17 @@ class Server:
             raise (UsageError if ending.blames_user_code else SwarmError)(ending.failure)
 
     def _end(self) -> None:
+        if self.lobby:
+            self._outcome = self._outcome or "stopped"
+            self._summary = self.lobby.close(self._error)
+            return
         self._outcome = "failed" if self._error else "finished" if self._is_finished else "stopped"
         reason = f"the run {self._outcome}" + (f": {self._error}" if self._error else "")
+        self.state.merger.close()
         self.runner.dispatch(e.RunEnded(reason, failed=bool(self._error)))
         self._publish()
-        self.state.merger.close()
+        if self.runner.machine.sends_final_weights and (count := len(self.runner.machine.roster.connected())):
+            log.info("sending the final weights to %s", formatting.plural(count, "worker"))
         saving = None if self._error else self._checkpoints.save()  # a failed run keeps its last good checkpoint
         ended_at = time.monotonic()
         with ThreadPoolExecutor(1, "swarm-ending") as helper:
@@ -348,6 +398,8 @@ class Server:
 
     def _awaits_peers(self, since_end_s: float) -> bool:
         machine = self.runner.machine
+        if machine.sends_final_weights and machine.roster.connected():  # however slow the link; a dead one times out
+            return True
         if machine.followers and not self._stop_asked and since_end_s < _LAST_DOWNLOAD_S:
             return True
         return bool(machine.roster.connected() or machine.followers) and since_end_s < _GOODBYE_S
@@ -393,4 +445,4 @@ class Server:
             case Received(peer=peer, may_control=may_control, message=Request() as request):
                 self._control.answer(peer, may_control, request)
             case Received() | Lost():
-                self.runner.receive(item)
+                (self.lobby or self.runner).receive(item)

@@ -101,6 +101,7 @@ def new_state(
         optimization=recipe.settings,
         residual_decay=mode.residual_decay(up),
         frozen=serialize.digest(master.frozen),
+        loop=recipe.loop,
     )
     return GlobalState(
         config=config,

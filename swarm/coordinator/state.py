@@ -59,6 +59,11 @@ class GlobalState:
         self._readers.append(snapshot.weights)
         return snapshot
 
+    def final_snapshot(self, folder: Path) -> tuple[Stamp, Snapshot]:
+        """The master weights in place of the replica, once the run is over."""
+        final = Replica(self.master.weights, self.replica.buffers)
+        return Stamp(self.stamp.version, final.digest()), Snapshot(final, folder)
+
     def capture(self, totals: Totals) -> PendingCheckpoint:
         """A checkpoint of this moment, which another thread may write while training goes on."""
         optimizer = self.mode.optimizer.capture()
@@ -72,6 +77,7 @@ class GlobalState:
             recipe=self.recipe.stored,
             data_digest=self.recipe.data_digest,
             data_marks=self.recipe.data_marks,
+            loop=self.plan.loop,
             optimizer=self.mode.optimizer.kind,
             state=tensors.split_tree({"replica": replica, "rng": torch.get_rng_state()} | optimizer.tree, held),
             sharding=optimizer.sharding,

@@ -1,4 +1,4 @@
-"""Chooses between a user's Task and the built-in language model, and checks that a resumed run has the same one."""
+"""Chooses a user's Task, the built-in language model or own loops, and checks that a resumed run has the same one."""
 
 import logging
 from functools import partial
@@ -6,7 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from swarm.config import OPTIMIZER_SETTINGS, TEXT_ONLY, Config, is_non_default, weights_name
-from swarm.coordinator.recipe import Recipe, RecipeSource, Resumed, cannot_resume, setting_changed, shown
+from swarm.coordinator.own_loop import LoopRecipe
+from swarm.coordinator.recipe import (
+    NoModelYetError,
+    Recipe,
+    RecipeSource,
+    Resumed,
+    cannot_resume,
+    setting_changed,
+    shown,
+)
 from swarm.errors import UsageError
 from swarm.options import flag
 from swarm.recipes.fingerprint import data_difference
@@ -30,6 +39,14 @@ def recipe_source(task: Task | None, local_workers: int = 0) -> RecipeSource:
 
 def _open_recipe(task: Task | None, local_workers: int, config: Config, resumed: Resumed | None) -> Recipe:
     has_task = task is not None or config.task is not None
+    if resumed and config.own_loop != (resumed.record.loop is not None):
+        raise cannot_resume(f"it was started {'without' if config.own_loop else 'with'} --own-loop")
+    if config.own_loop:
+        if has_task:
+            raise UsageError("--own-loop takes no Task: the workers' scripts have the model and the data")
+        if not resumed:
+            raise NoModelYetError
+        return LoopRecipe.resumed(config, resumed.record)
     initial, spec, tokenizer = None, None, None
     if resumed:
         spec, marks = parse_record(resumed.record, resumed.path)

@@ -18,7 +18,7 @@ from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 from torch import Tensor
 
-from swarm.bus.messages import Manifest, Ranges
+from swarm.bus.messages import LoopSpec, Manifest, Ranges
 from swarm.errors import SwarmError, UsageError
 from swarm.events import CommitEvent
 from swarm.optim.placement import Placement, PlacementError, PlacementPiece
@@ -54,6 +54,7 @@ class CheckpointRecord(Struct, frozen=True, kw_only=True):
     recipe: StoredRecipe
     data_digest: str | None
     data_marks: tuple[Any, ...] = ()  # how the recipe recognises its data, if it has no digest
+    loop: LoopSpec | None = None  # only in a run of the workers' own loops
     optimizer: str
     state: dict[str, Any]  # replica, optimizer and RNG: a tree that points into the state file
     sharding: Sharding | UnsetType = UNSET  # if set, the master weights and the optimizer are in the shards

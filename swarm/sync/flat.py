@@ -27,6 +27,7 @@ class FlatWeights:
     """
 
     _built_as: Mapping[str, torch.dtype] = MappingProxyType({})  # the original dtypes of frozen matrices that were cast
+    _takes_over_memory = True  # if not, no parameter becomes a view
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> None:
         """`tensors` is as `state_dict(keep_vars=True)` gives it: whatever is not an nn.Parameter is a buffer."""
@@ -44,7 +45,7 @@ class FlatWeights:
         with torch.no_grad():
             for own, view in zip(self.trained.values(), self.parameters, strict=True):
                 view.copy_(own)
-                if own.dtype == torch.float32 and own.is_contiguous():
+                if self._takes_over_memory and own.dtype == torch.float32 and own.is_contiguous():
                     own.data = view.data
 
     def _lay_out(self, shapes: list[torch.Size]) -> None:
@@ -101,7 +102,7 @@ class FlatWeights:
     @torch.no_grad()
     def load(self, tensors: Mapping[str, Tensor], source: object) -> None:
         """`tensors` must have each of the model's, under at least one of its names and in its shape, and no other."""
-        tensors = {_plain_name(name): tensor for name, tensor in tensors.items()}
+        tensors = {plain_name(name): tensor for name, tensor in tensors.items()}
         state = self.state()
         given = {self.aliases[name]: tensor for name, tensor in tensors.items() if name in self.aliases}
         problems = [f"{name} is not in the model" for name in tensors if name not in self.aliases]
@@ -146,13 +147,17 @@ class FlatModel(FlatWeights):
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    tensors = {_plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
+    tensors = {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
+    check_carriable(tensors)
+    return tensors
+
+
+def check_carriable(tensors: Mapping[str, object]) -> None:
     for name, value in tensors.items():
         if not isinstance(value, Tensor) or value.is_complex() or value.layout != torch.strided:
             raise UsageError(f"the model's {name} is not a dense tensor of real numbers, so swarm cannot carry it")
         if nn.parameter.is_lazy(value):
             raise UsageError(f"the model's {name} is lazy: run a batch through the model where you build it")
-    return tensors
 
 
 def form_of(tensor: Tensor, dtype: torch.dtype | None = None) -> Form:
@@ -188,7 +193,7 @@ def _cast_frozen_matrices(module: nn.Module, dtype: torch.dtype) -> dict[str, to
     before = {}
     for name, parameter in module.named_parameters():
         if not parameter.requires_grad and parameter.dim() == 2 and id(parameter) not in spared:
-            before[_plain_name(name)], parameter.data = parameter.dtype, parameter.data.to(dtype)
+            before[plain_name(name)], parameter.data = parameter.dtype, parameter.data.to(dtype)
     return before
 
 
@@ -200,5 +205,5 @@ def _allocate(size: int, device: torch.device) -> Tensor:
     return torch.from_numpy(spare[-spare.ctypes.data % _ALIGNMENT // 4 :][:size])
 
 
-def _plain_name(name: str) -> str:
+def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")  # torch.compile's wrapper

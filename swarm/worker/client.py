@@ -42,7 +42,8 @@ class SyncClient(Generic[Local]):
     """A context manager, for one thread. It dials at once, and again whenever the connection is lost.
 
     `build` is called when the run's Plan arrives, since the model's shape may be in it. A worker gives its `hello` and
-    builds a LocalModel. A follower gives none, and returns its plain module.
+    builds a LocalModel. A follower gives none, and returns its plain module. A user's own loop also gives `offer`,
+    which is called if the run has no model yet.
     """
 
     plan: Plan | None = None  # these three are None until the coordinator has answered
@@ -50,9 +51,15 @@ class SyncClient(Generic[Local]):
     sync: WeightSync | ReplicaSync | None = None
 
     def __init__(
-        self, join: JoinString, timeouts: DialTimeouts, build: Callable[[Plan], Local], hello: m.Hello | None = None
+        self,
+        join: JoinString,
+        timeouts: DialTimeouts,
+        build: Callable[[Plan], Local],
+        hello: m.Hello | None = None,
+        offer: Callable[[], tuple[m.Model, bytes]] | None = None,
     ) -> None:
-        self._build, self._hello = build, hello
+        self._build, self._hello, self._offer = build, hello, offer
+        self.ending: m.Shutdown | m.Ended | None = None  # the coordinator's last message
         self._machine = sm.WorkerStateMachine(False, b"", b"")  # idle, until the Plan brings the real one
         self.tally = SampleTally(time.monotonic())
         self.has_ended = self._has_caught_up = False
@@ -117,10 +124,13 @@ class SyncClient(Generic[Local]):
         log.warning("dropped a lease: %s", reason)
         self._dispatch(sm.TrainingFailed(reason))
 
-    def leave(self) -> None:
+    def send_metrics(self, means: dict[str, float]) -> None:
+        self._dealer.send(self._connection, m.Metrics(means))
+
+    def leave(self, message: m.Leave | None = None) -> None:
         """From now on `next_work` asks only for the finished work's contribution. Then `has_ended` turns true."""
         self.has_ended |= self.plan is None
-        self._dispatch(sm.LeaveAsked())
+        self._dispatch(sm.LeaveAsked(message) if message else sm.LeaveAsked())
 
     def _on_event(self, event: DealerEvent) -> None:
         match event:
@@ -135,6 +145,8 @@ class SyncClient(Generic[Local]):
                     raise SwarmError(reason)
                 kind = UsageError if code in _USAGE_CODES else SwarmError
                 raise kind(f"the coordinator refused {self._hello.name} ({code}): {reason}")
+            case Arrived(connection, m.ModelWanted()) if self._offer:
+                self._dealer.send(connection, *self._offer())
             case Arrived(connection, m.Welcome(version), payload):
                 self._connection = connection
                 self._on_welcome(read_plan(payload), version)
@@ -168,7 +180,7 @@ class SyncClient(Generic[Local]):
             log.info("%s is done: %s%s", self._hello.name, end.reason, f"; {self.tally}" if self.plan else "")
         elif not (isinstance(end, m.Ended) and self.plan and self._machine.holds(end.version, self.plan.frozen)):
             raise SwarmError(f"{end.reason} before this follower had caught up: load its final weights")
-        self.has_ended = self._has_caught_up = True
+        self.ending, self.has_ended, self._has_caught_up = end, True, True
 
     def _dispatch(self, event: sm.Event) -> sm.Train | sm.Encode | None:
         """Carry out the state machine's actions. If the last one is for the caller, it is returned."""
@@ -253,7 +265,7 @@ class SampleTally:
         self.credited += sent.samples
         if now - self._logged_at >= _LOG_EVERY_S:
             self._logged_at = now
-            log.info("%s so far; loss %.4f", self, sent.loss)
+            log.info("%s so far%s", self, "" if sent.loop and not sent.loop.has_loss else f"; loss {sent.loss:.4f}")
 
     def _discard(self, samples: int, reason: str, now: float, level: int = logging.WARNING) -> None:
         self.discarded += samples

@@ -13,6 +13,7 @@ from swarm.bus.messages import Plan
 from swarm.errors import UsageError
 from swarm.options import check_above_zero
 from swarm.sync.flat import named_tensors
+from swarm.sync.frozen import base_difference, base_digests
 from swarm.worker.client import SyncClient
 from swarm.worker.weights import ReplicaSync
 
@@ -58,8 +59,11 @@ def _checked(model: nn.Module, plan: Plan) -> nn.Module:
     """The model must have the run's tensors in their shapes, and no others but further names of tied ones."""
     tensors, theirs = named_tensors(model), {spec.name: spec.shape for spec in plan.manifest.tensors}
     covered = {id(tensors[name]) for name in theirs.keys() & tensors.keys()}
+    covered |= {id(tensors[name]) for name in (plan.loop.base if plan.loop else ()) if name in tensors}
     ours = {name: tuple(each.shape) for name, each in tensors.items() if name in theirs or id(each) not in covered}
     for name in theirs | ours:
         if (here := ours.get(name, "absent")) != (there := theirs.get(name, "absent")):
             raise UsageError(f"this model is not the run's: {name} is {here} here and {there} in the run")
+    if plan.loop and (difference := base_difference(base_digests(tensors, plan.loop.base), plan.loop.base)):
+        raise UsageError(f"this model is not the run's: {difference}")
     return model

@@ -52,7 +52,7 @@ class Diverged(NamedTuple):
 
 
 class LeaveAsked(NamedTuple):
-    pass
+    message: m.Leave = m.Leave("it was asked to stop")
 
 
 class Idle(NamedTuple):
@@ -128,7 +128,8 @@ class WorkerStateMachine:
         self._committed_at: int | None = None
         self._sent_at: float | None = None  # of the last contribution, unless its exchange says nothing of the link
         self._reported: m.Stamp | None = None
-        self._connected = self._synced = self._paused = self._leaving = self._left = False
+        self._leaving: m.Leave | None = None
+        self._connected = self._synced = self._paused = self._left = False
 
     def handle(self, event: Event) -> list[Action]:
         match event:
@@ -157,8 +158,8 @@ class WorkerStateMachine:
                 self._connected = self._synced = False
                 if unfinished and isinstance(unfinished.message, m.Snapshot):
                     self._download = self._downloaded(unfinished.message, unfinished.payload)
-            case LeaveAsked():
-                self._leaving = True
+            case LeaveAsked(message):
+                self._leaving = message
         return []
 
     @property
@@ -266,11 +267,11 @@ class WorkerStateMachine:
             if work and work.done and not self._paused:
                 return []  # wait for the verdict, after which this work can be sent
             self._left = True
-            return [Send(m.Leave("it was asked to stop"))]
+            return [Send(self._leaving)]
         if work and work.done < work.lease.samples and not self._paused:
             return [Train(work.lease, work.payload, work.done)]
         return []
 
 
 def _is_finished(work: _Work) -> bool:
-    return work.done == work.lease.samples or (work.lease.budget_s is not None and work.seconds > work.lease.budget_s)
+    return work.done >= work.lease.samples or (work.lease.budget_s is not None and work.seconds > work.lease.budget_s)

@@ -9,7 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from swarm.bus.messages import Commit, Contribution, Payload, Plan, Stamp
+from swarm.bus.messages import Commit, Contribution, LoopReport, Payload, Plan, Stamp
 from swarm.codec import Codec, CodecSpec, Layout
 from swarm.codec.spec import Flags
 from swarm.errors import NonFiniteError
@@ -48,6 +48,7 @@ class LeaseSummary(NamedTuple):
     loss_sum: float
     used: Flags  # which trained tensors got a gradient
     gradient: Tensor | None = None  # in gradient mode, the flat mean
+    loop: LoopReport | None = None
 
 
 class WeightSync(ABC):
@@ -97,7 +98,9 @@ class WeightSync(ABC):
     def encode(self, work: Encode, summary: LeaseSummary) -> tuple[Contribution, bytes]:
         encoded, buffers = self._encode(summary), serialize.dump(self.replica.changed(self.model.buffers()))
         loss = summary.loss_sum / max(1, summary.loss_count)
-        header = Contribution(work.lease, work.samples, summary.loss_count, loss, work.seconds, len(encoded))
+        header = Contribution(
+            work.lease, work.samples, summary.loss_count, loss, work.seconds, len(encoded), summary.loop
+        )
         return header, b"".join((encoded, buffers))
 
     @abstractmethod

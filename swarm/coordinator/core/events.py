@@ -82,6 +82,12 @@ class SendSnapshot(NamedTuple):
     offset: int
 
 
+class SendFinalWeights(NamedTuple):
+    """A Snapshot of the master weights, at the end of a run of own loops."""
+
+    peer: int
+
+
 class Dismiss(NamedTuple):
     peer: int
     message: Message
@@ -102,6 +108,7 @@ class CloseRound(NamedTuple):
     contributors: int
     worker_count: int
     lag: float = 0.0  # the fraction of the round's training that was done before its workers had the previous commit
+    worker_steps: int | None = None  # with own loops: their optimizer steps, summed
 
 
 class EndRun(NamedTuple):
@@ -109,4 +116,15 @@ class EndRun(NamedTuple):
     blames_user_code: bool = False
 
 
-Action = Send | SendWelcome | SendSnapshot | Dismiss | Merge | CloseRound | EndRun | JoinEvent | LeaveEvent
+Action = (
+    Send
+    | SendWelcome
+    | SendSnapshot
+    | SendFinalWeights
+    | Dismiss
+    | Merge
+    | CloseRound
+    | EndRun
+    | JoinEvent
+    | LeaveEvent
+)

@@ -179,3 +179,38 @@ class Ledger:
     def commit(self) -> None:
         self.committed |= self.accepted
         self.accepted = Positions()
+
+
+class QuotaLedger(Ledger):
+    """For workers that bring their own data. A lease is then only a number of samples, and any positions serve for it.
+
+    So no lease has a rival, and a contribution is credited in full, even where its last batch ran past the lease. The
+    free positions are the last ones of the run, as many as are neither credited nor promised to a held lease.
+    """
+
+    def assign(self, message: Lease, owner: str, round_size: float, lr: float) -> LeaseRecord:
+        lease = super().assign(message, owner, round_size, lr)
+        self._count_free()
+        return lease
+
+    def expire(self, lease: LeaseRecord) -> None:
+        super().expire(lease)
+        self._count_free()
+
+    def renew(self, lease: LeaseRecord) -> bool:
+        if lease.state == "expired":
+            lease.state = "held"
+            del self._expired[lease]
+            self._count_free()
+        return lease.state == "held"
+
+    def accept(self, lease: LeaseRecord, samples: int) -> list[LeaseRecord]:
+        self.void(lease)
+        lease.state, lease.positions = "accepted", (self.remaining - self.accepted).first(samples)
+        self.accepted |= lease.positions
+        self._count_free()
+        return []
+
+    def _count_free(self) -> None:
+        promised = sum(len(lease.positions) for lease in self._open if lease.state == "held")
+        self.free = Positions.of([(len(self.committed) + len(self.accepted) + promised, self.total)])

@@ -11,10 +11,11 @@ import statistics
 from swarm.bus.messages import Release, Verdict, Void
 from swarm.coordinator.core.events import Action, CloseRound, ContributionArrived, Merge
 from swarm.coordinator.core.ledger import LeaseRecord, Ledger
-from swarm.coordinator.core.outliers import MIN_TO_COMPARE, ContributionRecord, OutlierDetector, Work, direction_of
+from swarm.coordinator.core.outliers import ContributionRecord, OutlierDetector, Work, direction_of
 from swarm.coordinator.core.roster import Roster, WorkerRecord
-from swarm.coordinator.core.rules import CLIP, EXTREME, OUTLIER, Rules
+from swarm.coordinator.core.rules import CLIP, EXTREME, MIN_TO_COMPARE, OUTLIER, Rules
 from swarm.coordinator.core.scheduler import LeaseScheduler
+from swarm.coordinator.core.sites import SiteComparison
 from swarm.coordinator.core.suspects import MAX_FAILURES, Quarantine, Retries
 
 log = logging.getLogger(__name__)
@@ -30,8 +31,9 @@ class OpenRound:
         self, rules: Rules, ledger: Ledger, roster: Roster, scheduler: LeaseScheduler, out: list[Action]
     ) -> None:
         self._rules, self._ledger, self._roster, self._scheduler, self._out = rules, ledger, roster, scheduler, out
-        self._policy, self._outliers = rules.policy, OutlierDetector()
+        self._policy, self._outliers = rules.policy, OutlierDetector(from_peak=rules.own_loop)
         self.retries, self.quarantine = Retries(), Quarantine(rules, ledger, roster, scheduler)
+        self._review = SiteComparison(roster).review if rules.own_loop else self.quarantine.review
         self.accepted: list[ContributionRecord] = []  # in the open round
         self.failure: str | None = None
         self._close_at: float | None = None
@@ -44,10 +46,12 @@ class OpenRound:
         if (lease := worker.leases.unanswered(header.lease)) is None:
             self._send_refusal(worker, header.lease, "no such lease is open")
             return
-        if not 0 < header.samples <= len(lease.positions):
+        if not header.samples or (header.samples > len(lease.positions) and not self._rules.own_loop):
             flaw = f"it claims {header.samples} samples of a lease of {len(lease.positions)}"
+        elif header.loop and self._rules.own_loop:
+            worker.own_batch = header.samples / header.loop.steps
         self._record_time(worker, lease, 0 if flaw else header.samples, header.seconds, now)
-        work = Work(header.samples, *self._policy.steps_and_lr(lease, header.samples))
+        work = Work(header.samples, *self._policy.steps_and_lr(lease, header))
         direction = direction_of(event.sketch)
         record = ContributionRecord(worker, lease, header, work, event.norm, event.buffer_norm, direction, now)
         if flaw:
@@ -105,7 +109,7 @@ class OpenRound:
         return True
 
     def on_commit(self, version: int, now: float) -> None:
-        self.quarantine.review(self.accepted)
+        self._review(self.accepted)
         self._scheduler.after_commit({record.worker for record in self.accepted}, len(self._ledger.accepted))
         self._ledger.commit()
         self._roster.rounds += 1
@@ -142,15 +146,17 @@ class OpenRound:
         weights = [record.weight or 0.0 for record in self.accepted]
         total = sum(weights)
         round_fraction = min(1.0, sum(record.work.samples / record.lease.round_size for record in self.accepted))
-        losses = (record.weight * record.header.loss for record in self.accepted if record.weight)
+        losses = [(record.loss, record.weight) for record in self.accepted if record.weight and record.loss is not None]
+        steps = sum(record.header.loop.steps for record in self.accepted if record.header.loop)
         return CloseRound(
             positions=self._ledger.accepted,
             round_fraction=1.0 if self._policy.lockstep else round_fraction,
             effective_workers=total**2 / sum(weight**2 for weight in weights) if total else 1.0,
-            loss=sum(losses) / total if total else None,
+            loss=sum(weight * loss for loss, weight in losses) / sum(w for _, w in losses) if losses else None,
             contributors=len({record.worker for record in self.accepted}),
             worker_count=len(self._roster.caught_up()),
             lag=statistics.fmean([record.lag for record in self.accepted], weights) if total else 0.0,
+            worker_steps=steps if self._rules.own_loop else None,
         )
 
     def _record_time(self, worker: WorkerRecord, lease: LeaseRecord, samples: int, seconds: float, now: float) -> None:
@@ -182,8 +188,7 @@ class OpenRound:
         self._outliers.measure(record, self.accepted, self._policy.norm_carryover * record.worker.expected_norm)
 
     def _norm_limit(self) -> float:
-        """A lone worker can only be compared with its own past, so it gets the wider limit."""
-        return self._policy.norm_limit if len(self._roster.trusted()) > 1 else OUTLIER
+        return self._policy.norm_limit(len(self._roster.trusted()))
 
     def _is_ordinary(self, record: ContributionRecord) -> bool:
         return record.ratio <= CLIP or (record.norm_ratio <= self._norm_limit() and record.count_ratio <= OUTLIER)
@@ -211,7 +216,7 @@ class OpenRound:
     def _merge(self, record: ContributionRecord, clip: bool = False) -> None:
         self._outliers.observe(record)
         record.worker.expected_norm = record.expected_norm
-        if is_ordinary := record.ratio <= OUTLIER:
+        if is_ordinary := record.ratio <= max(OUTLIER, self._norm_limit()):
             record.worker.trust.faults = 0
         self.retries.resolve(record.lease.positions, record.worker, is_ordinary)
         record.weight = record.header.count / (record.count_ratio if clip and record.count_ratio > OUTLIER else 1)
@@ -231,9 +236,14 @@ class OpenRound:
 
     def _on_unusable(self, worker: WorkerRecord, lease: LeaseRecord, reason: str) -> None:
         log.warning("dropped the work of %s: %s", worker.name, reason)
-        if worker.trust.quarantined:  # another worker has the same samples, so no retry is needed to place the fault
+        # No retry is needed to place the fault if another worker has the same samples, or if no other worker has them.
+        if worker.trust.quarantined or self._rules.own_loop:
             worker.trust.faults += 1
-        if lease.state != "void" and self.retries.add(lease.positions, worker) >= MAX_FAILURES:
+        if (
+            lease.state != "void"
+            and not self._rules.own_loop
+            and self.retries.add(lease.positions, worker) >= MAX_FAILURES
+        ):
             failed = f"sample positions {lease.positions} failed {MAX_FAILURES} times"
             self.failure = f"{failed}, last on {worker.name}: {reason}"
         self._refuse(worker, lease, reason)

@@ -1,4 +1,4 @@
-"""The statistics that tell an unusual contribution. `rounds.py` and `suspects.py` decide what to do about one.
+"""The statistics that tell an unusual contribution. `open_round.py` and `suspects.py` decide what to do about one.
 
 `OutlierDetector` compares a contribution's norm and count with their running medians, scaled to its amount of work.
 
@@ -21,9 +21,8 @@ from swarm.bus.messages import Contribution
 from swarm.coordinator.core.events import Sketch
 from swarm.coordinator.core.ledger import LeaseRecord
 from swarm.coordinator.core.roster import WorkerRecord
-from swarm.coordinator.core.rules import EXTREME, OUTLIER
+from swarm.coordinator.core.rules import EXTREME, MIN_TO_COMPARE, OUTLIER
 
-MIN_TO_COMPARE = 3  # it takes this many workers to tell which one is wrong
 MAX_PEER_NORM = 3.0  # times the other workers' norm for the same work
 
 _MEDIAN_WINDOW = 32
@@ -65,7 +64,7 @@ class ContributionRecord:
     buffer_norm: float
     direction: Sketch | None  # of length 1
     arrived_at: float
-    # Set by Rounds.
+    # Set by OpenRound.
     update: object = None  # the payload, from when it is accepted until it is merged
     lag: float = 0.0
     weight: float | None = None  # once it is merged
@@ -77,6 +76,11 @@ class ContributionRecord:
     # Set by PeerComparison.
     agreement: float | None = None  # the cosine with the sum of the other workers' directions
     position: int = 0  # the run's committed samples when it was compared
+
+    @property
+    def loss(self) -> float | None:
+        """An own loop need not report one."""
+        return None if self.header.loop and not self.header.loop.has_loss else self.header.loss
 
     @property
     def count_per_sample(self) -> float:
@@ -93,7 +97,10 @@ class ContributionRecord:
 class OutlierDetector:
     """In each method, `peers` are the round's contributions, including the one in question."""
 
-    def __init__(self) -> None:
+    def __init__(self, from_peak: bool = False) -> None:
+        """With `from_peak` a norm is compared with the highest that the median has been. That is for own loops, whose
+        deltas rightly grow again when a schedule restarts, or when a site with new data joins a converged run."""
+        self._from_peak = from_peak
         self._buffer_norms = _RunningMedian(grows_with_work=True)
         self.reset()
 
@@ -103,10 +110,12 @@ class OutlierDetector:
 
     def reset(self) -> None:
         self._norms, self._counts = _RunningMedian(grows_with_work=True), _RunningMedian(grows_with_work=False)
+        self._peak: tuple[float, Work] | None = None
 
     def measure(self, record: ContributionRecord, peers: Sequence[ContributionRecord], residual_norm: float) -> None:
         """`residual_norm` may be left from the worker's earlier deltas, however little work this one holds."""
-        record.expected_norm = max(residual_norm, self._norms.median(record.work, ((p.norm, p.work) for p in peers)))
+        usual_norm = self._norms.median(record.work, ((p.norm, p.work) for p in peers))
+        record.expected_norm = max(residual_norm, usual_norm, self._peak_norm(record.work))
         usual_count = self._counts.median(record.work, ((p.count_per_sample, p.work) for p in peers))
         record.norm_ratio = _ratio(record.norm, record.expected_norm)
         record.count_ratio = _ratio(record.count_per_sample, usual_count)
@@ -114,6 +123,11 @@ class OutlierDetector:
     def observe(self, record: ContributionRecord) -> None:
         self._norms.add(record.norm, record.work, record.norm_ratio)
         self._counts.add(record.count_per_sample, record.work, record.count_ratio)
+        if self._from_peak and (median := self._norms.median(record.work, ())) > self._peak_norm(record.work):
+            self._peak = median, record.work
+
+    def _peak_norm(self, work: Work) -> float:
+        return self._peak[0] * work.norm_factor(self._peak[1]) if self._peak else 0.0
 
     def observe_buffers(self, record: ContributionRecord, peers: Sequence[ContributionRecord]) -> float:
         """Returns how many times as far as usual the buffers moved, which does not depend on the learning rate."""

@@ -48,6 +48,7 @@ class Trust:
 
     faults: int = 0  # bad contributions in a row that proved to be its own fault
     loss: float | None = None
+    copy_of: str | None = None  # in a run of own loops: a worker that trains on the same batches
     agreement: float | None = None
     anomalous_rounds: int = 0
     suspicion: str | None = None  # why it is quarantined
@@ -60,7 +61,7 @@ class Trust:
     def quarantined(self) -> bool:
         return self.suspicion is not None
 
-    def observe(self, loss: float, agreement: float | None) -> None:
+    def observe(self, loss: float | None, agreement: float | None) -> None:
         """Sets the numbers in the status. One round's agreement is mostly noise, so that is a moving average."""
         if agreement is not None and self.agreement is not None:
             agreement = self.agreement + _AGREEMENT_SMOOTHING * (agreement - self.agreement)
@@ -81,6 +82,7 @@ class WorkerRecord:
     heartbeat: Heartbeat | None = None
     verdict: Verdict | None = None  # on its last committed contribution
     expected_norm: float = 0.0  # of its last merged contribution
+    own_batch: float = 0.0  # the batch size of its own loop, if it has one
     leases: LeaseQueue = field(default_factory=LeaseQueue)
     connection: Connection = field(default_factory=Connection)
     speed: SpeedEstimator = field(default_factory=SpeedEstimator)
@@ -123,10 +125,18 @@ class WorkerRecord:
             "Check its data, code and hardware"
         )
 
+    def copy_warning(self) -> str:
+        return (
+            f"the contributions of {self.name} and {self.trust.copy_of} are nearly identical, so the second adds "
+            "nothing. They probably train on the same batches: shuffle the data with `run.seed`"
+        )
+
     def warning(self, idle_rounds: int, patience: int) -> str | None:
         """For the status: why this worker's work is not reaching the model, if that has gone on for a while."""
         if self.trust.flagged:
             return self.flagged_warning()
+        if self.trust.copy_of:
+            return self.copy_warning()
         refused, exchange_s = self.connection.refused_in_a_row, self.exchanges.median_s
         if refused >= _REFUSALS_TO_WARN and not self.trust.quarantined:  # the count stands still in quarantine
             link = f"; its exchanges take {exchange_s:.1f} s" if exchange_s >= _SLOW_EXCHANGE_S else ""
@@ -140,6 +150,17 @@ class WorkerRecord:
         else:
             reason = "it has not sent its contribution" if self.leases else "it is too slow to get a share"
         return f"{self.name} has contributed nothing for {idle_rounds} rounds: {reason}"
+
+
+def refusal_of_hello(hello: Hello, own_loop: bool) -> Refusal | None:
+    """The reasons that do not depend on who else is in the run."""
+    if objection := why_invalid_name(hello.name):
+        return Refusal("bad_name", objection)
+    if own_loop and hello.loop_parameters is None:
+        return Refusal("other_model", "this run has --own-loop: join it from a training script, with swarm.join")
+    if not own_loop and hello.loop_parameters is not None:
+        return Refusal("other_model", "swarm.join needs a coordinator with --own-loop; join this run with swarm worker")
+    return None
 
 
 class Roster:
@@ -170,8 +191,8 @@ class Roster:
         return [worker for worker in self.caught_up() if not worker.trust.quarantined]
 
     def refusal_for(self, hello: Hello) -> Refusal | None:
-        if objection := why_invalid_name(hello.name):
-            return Refusal("bad_name", objection)
+        if refusal := refusal_of_hello(hello, self._rules.own_loop):
+            return refusal
         if hello.instance in self._bans:
             return self._bans[hello.instance]
         known = self.named(hello.name)

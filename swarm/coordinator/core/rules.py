@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from swarm.bus.messages import Contribution
 from swarm.coordinator.core.ledger import LeaseRecord
 from swarm.coordinator.core.timing import StepCost
 
@@ -14,6 +15,8 @@ CLIP = 2.0  # a larger delta is scaled down to this
 OUTLIER = 10.0
 EXTREME = 1000.0
 
+MIN_TO_COMPARE = 3  # it takes this many workers to tell which one is wrong
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
@@ -21,6 +24,7 @@ class Rules:
     total_samples: int
     batch_size: int
     local_steps: int
+    own_loop: bool = False  # workers bring their own data and optimizer, and a lease is only a number of samples
     auto_steps: bool = False  # then `local_steps` is the minimum
     scales_worker_lr: bool = False  # whether the workers' learning rate falls with their number
     schedule: Callable[[int], float] = lambda step: 1.0  # a step's learning rate, as a fraction of the peak
@@ -36,6 +40,8 @@ class Rules:
 
     @cached_property
     def policy(self) -> "DeltaPolicy | GradientPolicy":
+        if self.own_loop:
+            return OwnLoopPolicy(self)
         return DeltaPolicy(self) if self.mode == "delta" else GradientPolicy(self)
 
 
@@ -50,20 +56,37 @@ class DeltaPolicy:
     def __init__(self, rules: Rules) -> None:
         self.lockstep, self.min_steps = False, rules.local_steps
         # With a random loss, a rare reward rightly gives a large delta.
-        self.norm_limit = OUTLIER if rules.random_loss else CLIP  # a larger one is not merged as it is
+        self._norm_limit = OUTLIER if rules.random_loss else CLIP
         self.suspicious_norm = math.inf if rules.random_loss else CLIP  # repeatedly larger ones lead to quarantine
 
-    def steps_and_lr(self, lease: LeaseRecord, samples: int) -> tuple[float, float]:
-        """The steps and the learning rate that a contribution's norm is expected to grow with."""
-        return samples / lease.batch, lease.lr
+    def norm_limit(self, workers: int) -> float:
+        """A larger contribution is not merged as it is. A lone worker can only be compared with its own past."""
+        return self._norm_limit if workers > 1 else OUTLIER
 
-    def timing(self, samples: int, batch: float, training_s: float, turnaround_s: float) -> tuple[float, float]:
+    def steps_and_lr(self, lease: LeaseRecord, header: Contribution) -> tuple[float, float]:
+        """The steps and the learning rate that a contribution's norm is expected to grow with."""
+        return header.samples / lease.batch, lease.lr
+
+    def timing(self, samples: int, batch: float, training_s: float, turnaround_s: float) -> tuple[float | None, float]:
         """The batch size and the seconds that the worker's speed is estimated from."""
         return batch, training_s
 
     def trial_share(self, share: float, cost: StepCost, timed_batch: float, step_s: float, max_batch: float) -> float:
         """A worker that was timed at one batch size gets only the steps that fit even if all of its time is fixed."""
         return min(share, cost.break_even * step_s / cost.seconds(timed_batch)) if share < cost.break_even else share
+
+
+class OwnLoopPolicy(DeltaPolicy):
+    """Each worker has its own data, batch size, optimizer and schedule, so healthy deltas differ widely in size."""
+
+    def norm_limit(self, workers: int) -> float:
+        return OUTLIER if workers >= MIN_TO_COMPARE else EXTREME
+
+    def steps_and_lr(self, lease: LeaseRecord, header: Contribution) -> tuple[float, float]:
+        return header.loop.steps if header.loop else 1, 1.0
+
+    def timing(self, samples: int, batch: float, training_s: float, turnaround_s: float) -> tuple[float | None, float]:
+        return None, training_s  # a share does not change the worker's batch size
 
 
 class GradientPolicy:
@@ -77,10 +100,12 @@ class GradientPolicy:
     def __init__(self, rules: Rules) -> None:
         # In lockstep, each round is exactly one batch, computed at the newest version.
         self.lockstep, self.min_steps = rules.quorum is None, 1
-        self.norm_limit = OUTLIER
         self.suspicious_norm = math.inf if rules.random_loss else 3.0
 
-    def steps_and_lr(self, lease: LeaseRecord, samples: int) -> tuple[float, float]:
+    def norm_limit(self, workers: int) -> float:
+        return OUTLIER
+
+    def steps_and_lr(self, lease: LeaseRecord, header: Contribution) -> tuple[float, float]:
         return 1.0, 1.0  # a gradient's norm depends on neither
 
     def timing(self, samples: int, batch: float, training_s: float, turnaround_s: float) -> tuple[float, float]:

@@ -168,6 +168,11 @@ class RoundLength:
     def adapt(self, workers: list[WorkerRecord], samples: int) -> None:
         """`samples` have been committed. `workers` are those who train, and those who are catching up."""
         self._committed += samples
+        # Own loops choose their batch sizes, which may add up to more than the run's. They still take their steps.
+        own_batch = sum(worker.own_batch for worker in workers)
+        shortest = round(self._rules.local_steps * max(1.0, own_batch / self._rules.batch_size))
+        if self._rules.auto_steps:
+            self.steps = self._recent[-1] = max(self.steps, min(shortest, self._max_steps))
         if not (needs := list(self._needs(workers))):
             return
         round_s, exchange_s, name = max(needs)
@@ -178,7 +183,7 @@ class RoundLength:
             if self._committed >= self.steps * self._rules.batch_size:
                 self._committed, self.steps = 0, int(_SHRINK * self.steps)
                 self._recent.append(self.steps)
-            self.steps = self._recent[-1] = max(min(needed, self._max_steps), self.steps)
+            self.steps = self._recent[-1] = max(min(max(needed, shortest), self._max_steps), self.steps)
             if not 1 / _LOGGED_CHANGE < self.steps / self._logged_steps < _LOGGED_CHANGE:
                 self._logged_steps = self.steps
                 log.info("rounds have %d steps now; an exchange with %s takes %.2f s", self.steps, name, exchange_s)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from swarm.bus import messages as m
 from swarm.coordinator.core import events as e
 from swarm.coordinator.core.commit_log import CommitLog, Followers
-from swarm.coordinator.core.ledger import Ledger, Positions
+from swarm.coordinator.core.ledger import Ledger, Positions, QuotaLedger
 from swarm.coordinator.core.open_round import OpenRound
 from swarm.coordinator.core.roster import Roster, WorkerRecord
 from swarm.coordinator.core.rules import Rules
@@ -36,7 +36,8 @@ class CoordinatorStateMachine:
     def __init__(self, rules: Rules, incarnation: int, committed: Positions, commit_log: CommitLog) -> None:
         self._rules, self.commit_log = rules, commit_log
         self._out: list[e.Action] = []
-        self.roster, self.ledger = Roster(rules), Ledger(rules.total_samples, committed)
+        self.roster = Roster(rules)
+        self.ledger = (QuotaLedger if rules.own_loop else Ledger)(rules.total_samples, committed)
         self.followers = Followers(commit_log, rules.frozen_digest, self._out)
         self._scheduler = LeaseScheduler(rules, self.ledger, self.roster, incarnation, self._out)
         self._round = OpenRound(rules, self.ledger, self.roster, self._scheduler, self._out)
@@ -50,6 +51,8 @@ class CoordinatorStateMachine:
                 self.followers.on_message(peer, message, now)
             case e.ContributionArrived(peer) if (worker := self.roster.at(peer)) and worker.connection.synced:
                 self._round.on_contribution(worker, event, now)
+                if self._rules.own_loop:  # if this worker is alone, no commit would come to remove it
+                    self._remove_if_broken(worker, now)
             case e.MessageArrived(peer, message) | e.ContributionArrived(peer, message):
                 self._on_message(peer, message, now)
             case e.PeerLost(peer, reason):
@@ -64,7 +67,8 @@ class CoordinatorStateMachine:
                 self._remove(worker, m.Refusal("kicked", "the run's owner removed this worker"), now)
             case e.RunEnded(reason, failed):
                 self._over, self._shutdown = True, m.Shutdown(reason, failed)
-                self._out += [e.Send(peer, self._shutdown) for peer in self.roster.by_peer]
+                for worker in self.roster.connected():
+                    self._send_end(worker)
                 self.followers.on_end(reason, failed, now)
             case e.TimePassed():
                 self.commit_log.expire_pin(any(each.state == "pending" for each in self.roster.connected()), now)
@@ -85,6 +89,11 @@ class CoordinatorStateMachine:
             self.has_begun = True
             self._round.quarantine.start_checks(now)
             self._scheduler.assign(self._round.retries.eligible(self.roster.trusted()), now)
+
+    @property
+    def sends_final_weights(self) -> bool:
+        """Own loops end with the run's final weights, since their scripts go on to evaluate or save the model."""
+        return self._rules.own_loop and self._shutdown is not None and not self._shutdown.failed
 
     @property
     def round_steps(self) -> int:
@@ -140,6 +149,8 @@ class CoordinatorStateMachine:
                 self._on_applied(worker, message, now)
             case m.Release() if worker and worker.connection.synced:
                 self._round.on_release(worker, message, now)
+            case m.Leave(wants_final_weights=True) if worker and self._over and self._rules.own_loop:
+                pass  # it leaves again when they have arrived
             case m.Leave():
                 self._out.append(e.Dismiss(peer, m.Shutdown("goodbye")))
                 if worker:
@@ -153,7 +164,7 @@ class CoordinatorStateMachine:
                     self._out.append(e.Dismiss(peer, refusal))
 
     def _on_hello(self, peer: int, hello: m.Hello, now: float) -> None:
-        if refusal := self._shutdown or self.roster.refusal_for(hello):
+        if refusal := (None if self.sends_final_weights else self._shutdown) or self.roster.refusal_for(hello):
             log.info("refused %r: %s", hello.name[: m.MAX_NAME], refusal.reason)
             self._out.append(e.Dismiss(peer, refusal))
             return
@@ -165,6 +176,18 @@ class CoordinatorStateMachine:
                 self._remove(known, m.Refusal("replaced", f"another worker took over the name {hello.name}"), now)
         self.roster.connect(peer, hello, now)
         self._out.append(e.SendWelcome(peer, hello.name))
+        if self._shutdown:
+            self._send_end(self.roster.by_peer[peer])
+
+    def _send_end(self, worker: WorkerRecord) -> None:
+        assert self._shutdown and worker.peer is not None
+        if not self.sends_final_weights:
+            self._out.append(e.Send(worker.peer, self._shutdown))
+            return
+        if not worker.connection.synced:
+            self._out.append(e.Send(worker.peer, m.Frozen(self._rules.frozen_digest)))
+        ended = m.Ended(self._shutdown.reason, False, self.commit_log.version, not self.ledger.remaining)
+        self._out += [e.SendFinalWeights(worker.peer), e.Send(worker.peer, ended)]
 
     def _on_sync(self, peer: int, worker: WorkerRecord, sync: m.Sync, now: float) -> None:
         if sync.model != self._rules.model_digest:
@@ -204,6 +227,9 @@ class CoordinatorStateMachine:
             return
         worker.connection.behind_bytes, worker.exchanges.behind_at = 0, None
         self.commit_log.downloaders.discard(worker.name)
+        if self._rules.own_loop:  # a loop that has paused to evaluate is not stale once it has applied the commits
+            for lease in worker.leases:
+                lease.base = len(self.ledger.committed)
         if worker.state == "pending":
             worker.state, worker.exchanges.queued_s = "paused" if self.paused else "active", 0.0
             count = len(self.roster.caught_up())
@@ -229,10 +255,9 @@ class CoordinatorStateMachine:
         self._round.on_commit(commit.version, now)
         self.followers.on_commit(commit, payload)
         for worker in self.roster.connected():
-            if worker.trust.faults >= MAX_FAILURES:
-                reason = f"this worker's contributions were wrong {worker.trust.faults} times in a row"
-                self._remove(worker, m.Refusal("broken", f"{reason}: check its hardware and task"), now)
-            elif worker.connection.behind_bytes > self.commit_log.backlog_limit:
+            if self._remove_if_broken(worker, now):
+                continue
+            if worker.connection.behind_bytes > self.commit_log.backlog_limit:
                 if worker.state == "pending":
                     self._remove(worker, m.Refusal("too_slow", _TOO_SLOW), now)
                 else:  # It may only be frozen or in a long pass. When it is back, a snapshot is cheaper.
@@ -240,6 +265,13 @@ class CoordinatorStateMachine:
             elif worker.connection.synced:
                 worker.connection.behind_bytes += len(payload)
                 self._out += worker.send(commit, payload)
+
+    def _remove_if_broken(self, worker: WorkerRecord, now: float) -> bool:
+        if is_broken := worker.trust.faults >= MAX_FAILURES:
+            reason = f"this worker's contributions were wrong {worker.trust.faults} times in a row"
+            suspects = "learning rate and data" if self._rules.own_loop else "hardware and task"
+            self._remove(worker, m.Refusal("broken", f"{reason}: check its {suspects}"), now)
+        return is_broken
 
     def _set_paused(self, paused: bool, now: float) -> None:
         self.paused = paused

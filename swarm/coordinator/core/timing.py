@@ -46,13 +46,19 @@ class SpeedEstimator:
         self._log_sample_s = [0.0] * len(_BREAK_EVENS)
         self._errors = [0.0] * len(_BREAK_EVENS)
 
-    def observe(self, samples: int, batch: float, seconds: float) -> None:
-        """A lease of `samples`, in steps of `batch`, took `seconds`. The second lease replaces the first (warm-up)."""
+    def observe(self, samples: int, batch: float | None, seconds: float) -> None:
+        """A lease of `samples`, in steps of `batch`, took `seconds`. The second lease replaces the first (warm-up).
+
+        Without a `batch` the worker chooses its own, so its time is simply in proportion to its samples.
+        """
         speed = samples / max(seconds, 1e-4)
         if self.samples_per_s is None or self.measurements < 2:
             self.samples_per_s = speed
         else:
             self.samples_per_s += _SMOOTHING * (speed - self.samples_per_s)
+        if batch is None:
+            self.measurements, self.cost = self.measurements + 1, StepCost(0.0, 1 / self.samples_per_s)
+            return
         for index, break_even in enumerate(_BREAK_EVENS):
             error = math.log(batch / speed / (break_even + batch)) - self._log_sample_s[index]
             if self.measurements < 2:

@@ -1,0 +1,1 @@
+"""`swarm.join`: a user's own training loop as a worker."""
