@@ -42,6 +42,9 @@ class Options:
     )
     parallel: Literal["ddp", "fsdp"] = option("ddp", "", "with several ranks: replicate the model, or shard it")
     threads: Count | None = option(None, "N", "CPU threads of a worker (its cores)")
+    loader_workers: Annotated[int, Meta(ge=0)] = option(
+        0, "N", "processes of each rank that prefetch a Task's samples, as DataLoader's num_workers"
+    )
     micro_batch: Count | None = option(None, "N", "samples in one forward and backward pass (as many as fit)")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "", "the dtype of matrix products; auto is 16 bits for the built-in task on a CUDA GPU"
@@ -72,6 +75,7 @@ class Options:
             value = getattr(self, name)
             object.__setattr__(self, name, _parts(name, value) if name in _PARTS else convert(name, value, kind))
         check_at_most("threads", self.threads, MAX_THREADS, "leave it out to use the machine's cores")
+        check_at_most("loader_workers", self.loader_workers, MAX_PROCESSES, "give about one for each spare core")
         if self.ranks > MAX_PROCESSES:
             raise UsageError(
                 f"--device names {self.ranks:,} devices, and the limit is {MAX_PROCESSES:,}: name each GPU once"

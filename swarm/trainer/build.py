@@ -19,6 +19,7 @@ from swarm.recipes.text.spec import TextSpec
 from swarm.sync.flat import FlatModel
 from swarm.task import Task
 from swarm.trainer import hardware
+from swarm.trainer.loader import SampleLoader
 from swarm.trainer.local_steps import TRAINERS, LocalTrainer
 from swarm.trainer.micro_batches import MicroBatchRunner
 
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 class PlannedTask:
     """What a run's Plan asks this worker to train: the built-in task that it describes, or the worker's own Task."""
 
-    def __init__(self, given: Task | None, plan: Plan) -> None:
+    def __init__(self, given: Task | None, plan: Plan, loader: SampleLoader | None = None) -> None:
         description = fingerprint.TaskDescription.decode(plan.recipe)
         self.plan, self._spec, self._fingerprint = plan, description.spec, description.fingerprint
         self.trainer_class = TRAINERS[plan.mode]
@@ -36,7 +37,7 @@ class PlannedTask:
             raise UsageError("this run trains the built-in task: start the worker without --task")
         if (task := language_model.text_task(self._spec) if self._spec else given) is None:
             raise UsageError("this run trains a Task of its own: start the worker with the coordinator's --task")
-        self._task = task
+        self._task, self._loader = task, loader
 
     def fit(self, options: Options, device: torch.device, is_group: bool = False) -> Options:
         is_exact = all(CodecSpec.parse(spec).exact for spec in (self.plan.up_codec, self.plan.down_codec))
@@ -60,7 +61,7 @@ class PlannedTask:
         return task, model
 
     def trainer(self, runner: MicroBatchRunner) -> LocalTrainer:
-        return self.trainer_class(self.plan, self._spec, runner)
+        return self.trainer_class(self.plan, self._spec, runner, self._loader)
 
 
 def fit_options(
@@ -89,6 +90,8 @@ def fit_options(
         drop("parallel", "it needs several ranks, from torchrun or as in --device cuda:0,cuda:1")
     if spec is None:
         drop("head_chunks", "a Task computes its own loss")
+    else:
+        drop("loader_workers", "the built-in task gets its tokens from the coordinator, and has nothing to load")
     if not hardware.has_own_memory(device):
         drop("offload", f"{device} works in host memory already")
     if optimizer_field(task) or not has_optimizer:

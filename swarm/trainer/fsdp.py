@@ -165,7 +165,7 @@ class FsdpMicroBatchRunner(GroupMicroBatchRunner):
         return own._replace(norm=self._group.sum(own.norm.square()).sqrt())
 
     def _run_share(self, sources: list[Any], load: Callable[[Any], Any] | None) -> None:
-        self._has_samples = bool(own := self._share_of(sources))
+        self._has_samples = bool(own := self.share_of(sources))
         MicroBatchRunner.run(self, own or sources[:1], load)
 
     def _add(self, loss: Tensor, count: int) -> None:

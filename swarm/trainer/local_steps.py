@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.recipes.text import language_model
 from swarm.recipes.text.spec import TextSpec
+from swarm.trainer.loader import SampleLoader
 from swarm.trainer.micro_batches import MicroBatchRunner, RetryStepError
 from swarm.trainer.model_watch import ModelWatch
 from swarm.worker.weights import LeaseSummary, LocalModel, Part
@@ -24,12 +26,16 @@ _LATE_WARMUP_STEPS = 20
 class LocalTrainer(LocalModel, ABC):
     has_optimizer: ClassVar[bool]  # if not, only commits move its weights
 
-    def __init__(self, plan: Plan, spec: TextSpec | None, runner: MicroBatchRunner) -> None:
+    def __init__(
+        self, plan: Plan, spec: TextSpec | None, runner: MicroBatchRunner, loader: SampleLoader | None
+    ) -> None:
         """With a `spec`, the task is the built-in one, and each lease brings its own tokens."""
         super().__init__(runner.model, runner.options.offload)
         self._plan, self._spec, self.runner = plan, spec, runner
         self._task, self._profile = runner.task, runner.profile
         self.watch = ModelWatch(self.model, sends_weights=self.has_optimizer)
+        self._loader = loader
+        self._loader_expects: tuple[Lease, int, Lease | None] | None = None  # as `train`'s lease, start and next_lease
         # Of the lease under way:
         self._sources: list[Any] = []  # its samples, or their indices in the Task's data
         self._loss_sum, self._count = 0.0, 0
@@ -37,12 +43,19 @@ class LocalTrainer(LocalModel, ABC):
         self._has_last_step = False  # of the whole run
         self.start_afresh()
 
-    def train(self, lease: Lease, payload: Payload, start: int) -> int:
+    def train(self, lease: Lease, payload: Payload, start: int, next_lease: Lease | None = None) -> int:
         """Advance from sample `start` of the lease, and return the sample to go on from. Raises NonFiniteError."""
         if start == 0:
             self._begin_lease(lease, payload)
+        if self._loader and self._loader_expects != (lease, start, next_lease):
+            with self._profile.phase("data"):
+                upcoming = self._own_indices(next_lease, 0) if next_lease else []
+                self._loader.expect(self._own_indices(lease, start) + upcoming)
+        self._loader_expects = None  # after a failure, the step's samples are needed again
         try:
-            return self._advance(lease, start)
+            stop = self._advance(lease, start)
+            self._loader_expects = lease, stop, next_lease
+            return stop
         except RetryStepError:
             pass  # the exception holds the failed pass's tensors, so their memory can be freed only after this block
         self.runner.release_failed_pass()
@@ -78,6 +91,13 @@ class LocalTrainer(LocalModel, ABC):
     @abstractmethod
     def _advance(self, lease: Lease, start: int) -> int: ...
 
+    def _own_indices(self, lease: Lease, start: int) -> list[int]:
+        """The indices in the Task's data that this rank will load for the lease from sample `start` on, in order."""
+        indices = sample_indices(lease.positions, len(self._task.data), self._plan.seed)
+        steps = lease.optimizer_steps if self.has_optimizer else 1
+        bounds = (max(start, step * lease.samples // steps) for step in range(steps + 1))
+        return [index for first, stop in pairwise(bounds) for index in self.runner.share_of(indices[first:stop])]
+
     def _begin_lease(self, lease: Lease, payload: Payload) -> None:
         if self._spec:
             self._sources = language_model.unpack_samples(self._spec, payload)
@@ -92,8 +112,12 @@ class LocalTrainer(LocalModel, ABC):
 
     def _run_micro_batch(self, start: int, limit: int) -> int:
         stop = start + self.runner.next_size(limit - start)
+        sources = self._sources[start:stop]
+        load = None if self._spec else self._loader.load if self._loader else self._task.data.__getitem__
+        if self._loader:
+            self._loader.set_pass_size(len(self.runner.share_of(sources)))
         with self.watch.calling_task():
-            self.runner.run(self._sources[start:stop], None if self._spec else self._task.data.__getitem__)
+            self.runner.run(sources, load)
         return stop
 
     def _add_losses(self, norm: Tensor | None) -> None:

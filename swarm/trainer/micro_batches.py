@@ -68,6 +68,10 @@ class MicroBatchRunner:
             return remaining if remaining < 2 * _PROBE_SAMPLES else _PROBE_SAMPLES
         return math.ceil(remaining / math.ceil(remaining / self.micro_batch))
 
+    def share_of(self, sources: list[Any]) -> list[Any]:
+        """This rank's part of a pass, or of all the passes of a step. One process has all of it."""
+        return sources
+
     def clear(self) -> None:
         self.gradient.clear()
         self._pending_losses.clear()
@@ -200,6 +204,13 @@ class GroupMicroBatchRunner(MicroBatchRunner):
     def next_size(self, remaining: int) -> int:
         return min(remaining, self._group.size * super().next_size(math.ceil(remaining / self._group.size)))
 
+    def share_of(self, sources: list[Any]) -> list[Any]:
+        """Rank 0 always gets samples, since its buffers are the ones that the group sends.
+
+        Only a step's last pass may be no multiple of the ranks, so a rank's samples do not depend on the passes' sizes.
+        """
+        return sources[self._group.rank :: self._group.size]
+
     def run(self, sources: list[Any], load: Callable[[Any], Any] | None = None) -> None:
         has_failed = False
         try:
@@ -217,12 +228,8 @@ class GroupMicroBatchRunner(MicroBatchRunner):
             self.gradient.all_reduce(self._group.sum)
 
     def _run_share(self, sources: list[Any], load: Callable[[Any], Any] | None) -> None:
-        if share := self._share_of(sources):
+        if share := self.share_of(sources):
             super().run(share, load)
-
-    def _share_of(self, sources: list[Any]) -> list[Any]:
-        """Rank 0 always gets samples, since its buffers are the ones that the group sends."""
-        return sources[self._group.rank :: self._group.size]
 
     def _fetch_scalars(self, norm: Tensor | None) -> tuple[float, float, float]:
         return tuple(self._group.sum(torch.tensor(super()._fetch_scalars(norm), dtype=torch.float64)).tolist())

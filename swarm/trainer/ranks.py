@@ -23,7 +23,7 @@ from swarm.parallel import launch, states
 from swarm.parallel.group import Group, RankCommands, backend_for, in_process_group, is_multi_rank, open_group
 from swarm.sync.flat import CPU, FlatModel
 from swarm.task import Task, load_task
-from swarm.trainer import hardware
+from swarm.trainer import hardware, loader
 from swarm.trainer.build import PlannedTask
 from swarm.trainer.local_steps import LocalTrainer
 from swarm.trainer.micro_batches import GroupMicroBatchRunner
@@ -41,6 +41,7 @@ class Advance(Struct, tag=True):
     payload: bytes  # only with the lease's first sample
     start: int
     stale: tuple[Part, ...]  # to be fetched from rank 0 first
+    next_lease: Lease | None
 
 
 class Do(Struct, tag=True):
@@ -63,8 +64,8 @@ class WorkerRanks(LocalModel):
         self._stale: set[Part] = set(get_args(Part))  # on the ranks, whose seed may have given them other weights
         self._are_ahead = False  # whether the ranks have taken steps that the whole model lacks
 
-    def train(self, lease: Lease, payload: Payload, start: int) -> int:
-        command = Advance(lease, b"" if start else bytes(payload), start, tuple(sorted(self._stale)))
+    def train(self, lease: Lease, payload: Payload, start: int, next_lease: Lease | None = None) -> int:
+        command = Advance(lease, b"" if start else bytes(payload), start, tuple(sorted(self._stale)), next_lease)
         self._stale, self._are_ahead = set(), self._rank.trainer.has_optimizer
         with self._commands.running(command):
             return self._rank.advance(command)
@@ -100,7 +101,9 @@ class WorkerRanks(LocalModel):
         self.note_replaced("weights")  # as the client is about to change them
 
 
-def serve(task: Task | None, device: torch.device, commands: RankCommands[Command]) -> None:
+def serve(
+    task: Task | None, samples: loader.SampleLoader | None, device: torch.device, commands: RankCommands[Command]
+) -> None:
     """The whole life of a rank other than 0."""
     rank: Rank | None = None
     while (command := commands.receive()) != Do("stop"):
@@ -109,7 +112,7 @@ def serve(task: Task | None, device: torch.device, commands: RankCommands[Comman
                 case Build(plan, options, name):
                     rank = None  # first, since two models may not fit in memory
                     options = dataclasses.replace(options, profile=False)
-                    rank = _build_rank(PlannedTask(task, plan), device, options, name, commands.group)[0]
+                    rank = _build_rank(PlannedTask(task, plan, samples), device, options, name, commands.group)[0]
                     states.seed_randomly()
                 case Advance() if rank:
                     rank.advance(command)
@@ -137,7 +140,7 @@ class Rank:
                 else:
                     self._broadcast(model.buffers())
                 self.trainer.note_replaced(part)
-        return self.trainer.train(command.lease, command.payload, command.start)
+        return self.trainer.train(command.lease, command.payload, command.start, command.next_lease)
 
     def finish_lease(self) -> LeaseSummary:
         """If any rank's model was changed, all ranks fail with the message of the first such rank."""
@@ -203,13 +206,13 @@ def own_devices(wanted: str | None) -> list[torch.device]:
 
 @contextmanager
 def started(
-    task: Task | str | None, devices: list[torch.device], threads: int
+    task: Task | str | None, devices: list[torch.device], threads: int, loader_workers: int
 ) -> Iterator[RankCommands[Command] | None]:
     """Join torchrun's ranks, or start one for each further device. Yields None for a worker of one process."""
     if len(devices) == 1 and not is_multi_rank():
         yield None
         return
-    others = partial(_run_rank, task, devices, threads)
+    others = partial(_run_rank, task, devices, threads, loader_workers)
     starting = launch.as_rank_zero(others, len(devices), backend_for(devices[0])) if devices[1:] else nullcontext()
     with starting, open_group(devices[0]) as group:
         commands: RankCommands[Command] = RankCommands(group, Command, shared_errors=(NonFiniteError,))
@@ -221,8 +224,14 @@ def started(
                     pass
 
 
-def _run_rank(task: Task | str | None, devices: list[torch.device], threads: int, rank: int) -> None:
+def _run_rank(
+    task: Task | str | None, devices: list[torch.device], threads: int, loader_workers: int, rank: int
+) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 needs this rank for its last contribution, and then stops it
     own = load_task(task) if isinstance(task, str) else task
-    with open_group(devices[rank]) as group, hardware.compute_threads(threads):
-        serve(own, devices[rank], RankCommands(group, Command, shared_errors=(NonFiniteError,)))
+    with (
+        loader.started(own, task if isinstance(task, str) else None, loader_workers) as samples,
+        open_group(devices[rank]) as group,
+        hardware.compute_threads(threads),
+    ):
+        serve(own, samples, devices[rank], RankCommands(group, Command, shared_errors=(NonFiniteError,)))

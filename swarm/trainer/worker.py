@@ -18,7 +18,7 @@ from swarm.options import Options, check_above_zero
 from swarm.parallel import states
 from swarm.parallel.group import RankCommands, explaining_lost_ranks
 from swarm.task import Task, load_task
-from swarm.trainer import hardware, ranks
+from swarm.trainer import hardware, loader, ranks
 from swarm.trainer.build import PlannedTask
 from swarm.trainer.local_steps import LocalTrainer
 from swarm.trainer.micro_batches import MicroBatchRunner
@@ -38,7 +38,7 @@ class Worker:
     name:            by default the host's, with a random suffix.
     connect:         HOST:PORT to dial in place of the join string's, for tunnels.
     connect_timeout, reconnect_timeout: seconds to keep dialling at first, and after losing the coordinator.
-    options:         as the flags of `swarm worker`: device, threads, micro_batch, precision, recompute and so on.
+    options:         as the flags of `swarm worker`: device, threads, loader_workers, micro_batch and so on.
 
     Under torchrun, or in any other process group, every rank makes one and runs it, and together they are one worker.
     """
@@ -67,17 +67,19 @@ class Worker:
         self._devices = ranks.own_devices(self._options.device)
         self._device, self._threads = self._devices[0], hardware.pick_threads(self._options.threads, len(self._devices))
         self._commands: RankCommands[ranks.Command] | None = None  # if this worker has several ranks
+        self._loader: loader.SampleLoader | None = None
         self._leave_by: float | None = None
 
     def run(self) -> None:
         """Train until the run is over or `stop` is called. Raises SwarmError if it is refused or the run fails."""
-        task = self._task_name or self._task
+        task, loader_workers = self._task_name or self._task, self._options.loader_workers
         with (
-            ranks.started(task, self._devices, self._threads) as self._commands,
+            loader.started(self._task, self._task_name, loader_workers) as self._loader,
+            ranks.started(task, self._devices, self._threads, loader_workers) as self._commands,
             hardware.compute_threads(self._threads),
         ):
             if self._commands and self._commands.group.rank:
-                ranks.serve(self._task, self._device, self._commands)
+                ranks.serve(self._task, self._loader, self._device, self._commands)
             elif join_string := find_join_string(self._join, wait=self._keep_waiting):
                 self._join_and_train(join_string.via(self._connect))
 
@@ -117,7 +119,8 @@ class Worker:
         assert trainer is not None
         try:
             if isinstance(work, Train):  # the lease's next local step, or in gradient mode its next micro-batch
-                client.step_done(work, trainer.train(work.lease, work.payload, work.start))
+                next_lease = next(iter(client.leases[1:]), None)
+                client.step_done(work, trainer.train(work.lease, work.payload, work.start, next_lease))
             else:  # the lease is finished, or its time is up
                 with trainer.runner.profile.phase("encode"):
                     client.contribute(work, trainer.finish_lease())
@@ -126,7 +129,7 @@ class Worker:
             client.drop_lease(str(error))
 
     def _build(self, plan: Plan) -> LocalTrainer | WorkerRanks:
-        planned = PlannedTask(self._task, plan)
+        planned = PlannedTask(self._task, plan, self._loader)
         options = planned.fit(self._options, self._device, is_group=self._commands is not None)
         trainer: LocalTrainer | WorkerRanks
         if self._commands:

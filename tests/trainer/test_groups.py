@@ -17,7 +17,7 @@ from tests.cuda.conftest import need_gpu
 from tests.harness import FOREVER, PATIENCE_S, metrics, until
 from tests.processes import TINY_GPT, flags
 from tests.reference import EXACT, assert_equals_one_process, final_weights
-from tests.trainer import groups, named
+from tests.trainer import groups, loaded, named
 
 both_kinds = pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
 ALONE = {"up_codec": "none", "down_codec": "none", "outer_momentum": 0, "beta1": 0.9}  # delta mode is then plain AdamW
@@ -183,6 +183,14 @@ def test_fsdp_refuses_an_optimizer_that_needs_whole_tensors(fleet, pair, make_ta
 def test_optimizer_for_sees_the_whole_models_names_and_shapes_on_every_rank(fleet, pair, parallel):
     train(fleet, pair, named.grouped, ALONE | {"steps": 12, "lr": named.PEAK}, parallel=parallel)
     named.assert_equals_a_plain_loop(named.grouped(), fleet.config)
+
+
+@both_kinds
+@pytest.mark.parametrize("settings", [EXACT, ALONE], ids=["gradient", "delta"])
+def test_each_rank_prefetches_its_own_samples(fleet, pair, parallel, settings):
+    options = {"parallel": parallel, "micro_batch": 2, "loader_workers": 1}
+    train(fleet, pair, loaded.forking_stack, settings | {"steps": 8, "batch_size": 9}, **options)
+    assert_equals_one_process(groups.stack(), fleet.config)
 
 
 def rank_processes(group):
