@@ -35,7 +35,8 @@ def status(run: str | None, as_json: bool) -> None:
 def dashboard(run: str, bind: str) -> None:
     from swarm.monitor.dashboard import Dashboard
 
-    RunDir(run).record()  # raises if this is no run directory
+    if not RunDir(run).is_running():  # a run with --own-loop has no record until a worker has brought the model
+        RunDir(run).record()  # raises if this is no run directory
     signals.interrupt()
     with logging_to("info"), closing(Dashboard(bind, RunDir(run))) as server, suppress(KeyboardInterrupt):
         server.start(lambda: _status(run))

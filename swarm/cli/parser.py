@@ -54,23 +54,24 @@ def build_parser() -> argparse.ArgumentParser:
     controls = {name: command(name, f"control:{name}", text) for name, text in _CONTROLS.items()}
     controls["save"].add_argument("--to", metavar="DIR", help="write the checkpoint to DIR, for --resume-from")
     controls["kick"].add_argument("name", metavar="NAME", help="the worker's name, as swarm status lists it")
-    evaluate = command("eval", "weights:evaluate", "compute the validation loss of a run's newest weights")
-    evaluate.add_argument("--task", metavar="FILE.py:NAME", help="the run's task, if it has moved or was an object")
+    evaluate = command("eval", "weights:evaluate", "validate a run's best or newest weights")
     for name in ("data", "validation-data"):
         text = f"the run's --{name}, if it has moved"
         evaluate.add_argument(f"--{name}", nargs="+", action="extend", metavar="PATH", help=text)
     _add_json(evaluate)
-    sample = command("sample", "weights:sample_command", "generate text from a run's newest weights")
+    sample = command("sample", "weights:sample_command", "generate text from a run's best or newest weights")
     sample.add_argument("--prompt", default="", metavar="TEXT", help="the text to continue, or a chat model's question")
     sample.add_argument("--length", type=int, default=400, metavar="N", help="tokens to generate (default: 400)")
     sample.add_argument("--temperature", type=float, default=0.8, metavar="X", help="0 is greedy (default: 0.8)")
     sample.add_argument("--seed", type=int, metavar="N", help="a seed, to get the same text every time")
-    export = command("export", "weights:export", "write a run's newest weights as a folder for from_pretrained")
+    export = command("export", "weights:export", "write a run's best or newest weights for from_pretrained")
     export.add_argument("out", metavar="OUT_DIR", help="a new or empty folder")
     export.add_argument("--merge", action="store_true", help="write the whole model, with the LoRA adapter merged in")
     export.add_argument("--dtype", choices=("fp32", "bf16", "fp16"), help="the dtype (default: a lossless one)")
+    for each in (evaluate, export):
+        each.add_argument("--task", metavar="FILE.py:NAME", help="the run's task, if it has moved or was an object")
     for each in (evaluate, sample, export):
-        each.add_argument("--step", type=int, metavar="N", help="use the checkpoint of this step")
+        each.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint, not best/ or the newest")
     reshard = command("reshard", "weights:reshard_command", "split a stopped run's newest checkpoint into N shards")
     reshard.add_argument("--shards", type=int, required=True, metavar="N", help="one for each rank; 1 is unsharded")
     reshard.add_argument("--placement", metavar="FILE", help="which shard holds which tensors (default: balanced)")

@@ -1,19 +1,22 @@
 """The commands that work on a run's stored weights: `swarm eval`, `sample`, `export` and `reshard`."""
 
-import json
 from pathlib import Path
 
+import msgspec
 import torch
 
-from swarm.config import merge_settings
+from swarm.config import Config, merge_settings
+from swarm.coordinator.recipe import Scores
 from swarm.errors import UsageError
 from swarm.limits import MAX_FACTOR
 from swarm.logs import logging_to
 from swarm.monitor import formatting
 from swarm.optim.placement import Placement, choose_placement
 from swarm.optim.shards import unsliceable
+from swarm.recipes.export import check_is_new, export_task
 from swarm.recipes.factory import build_job
-from swarm.recipes.forward import trained_model, validation_loss
+from swarm.recipes.forward import trained_model, validation_scores
+from swarm.recipes.job import Job
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.data.tokenizers import END, HfTokenizer, Piece
 from swarm.recipes.text.export import export_run
@@ -21,17 +24,18 @@ from swarm.recipes.text.language_model import perplexity
 from swarm.recipes.text.spec import parse_spec
 from swarm.recipes.text.trained import load_text_model
 from swarm.storage import checkpoints
-from swarm.storage.run_dir import RunDir
+from swarm.storage.run_dir import RunDir, RunRecord
 
 _MAX_SHARDS = 4096
 
 
 def evaluate(run: str, task: str | None, step: int | None, as_json: bool, **paths: list[str] | None) -> None:
     with logging_to("warning"):
-        loss = evaluate_run(RunDir(run), task, step, **paths)
+        loss, metrics = score_run(RunDir(run), task, step, **paths)
     per_token = perplexity(loss) if RunDir(run).record().recipe else None
-    metrics = {"validation_loss": loss, "validation_perplexity": per_token}
-    print(json.dumps(metrics) if as_json else formatting.validation(loss, per_token))
+    result = {"validation_loss": loss, "validation_perplexity": per_token} | ({"metrics": metrics} if metrics else {})
+    text = msgspec.json.format(msgspec.json.encode(result), indent=0).decode()  # with null for NaN and infinity
+    print(text if as_json else formatting.validation(loss, per_token, metrics))
 
 
 def sample_command(run: str, prompt: str, length: int, temperature: float, seed: int | None, step: int | None) -> None:
@@ -40,9 +44,17 @@ def sample_command(run: str, prompt: str, length: int, temperature: float, seed:
     print("".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text))  # no terminal escapes
 
 
-def export(run: str, out: str, merge: bool, dtype: str | None, step: int | None) -> None:
+def export(run: str, out: str, merge: bool, dtype: str | None, step: int | None, task: str | None = None) -> None:
+    record = _record_with_code(folder := RunDir(run), "export")
+    if record.recipe and task:
+        raise UsageError(f"{run} trained a built-in language model, not a Task: leave --task out")
+    check_is_new(Path(out))
     with logging_to("warning"):
-        written = export_run(RunDir(run), Path(out), merge, step, dtype)
+        if record.recipe:
+            written = export_run(folder, Path(out), merge, step, dtype)
+        else:
+            job, _ = _stored_job(folder, record, task, {})
+            written = export_task(folder, job.task, Path(out), merge, step, dtype)
     print(f"wrote {written} to {out}")
 
 
@@ -52,6 +64,7 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
         raise UsageError("--length and --temperature cannot be negative")
     # Beyond these bounds the choice is greedy or uniform anyway, and the division of the logits would overflow.
     temperature = 0.0 if temperature < 1 / MAX_FACTOR else min(temperature, MAX_FACTOR)
+    _record_with_code(run, "sample")
     model = load_text_model(run, step)
     spec, tokenizer = model.spec, model.tokenizer
     with torch.random.fork_rng(devices=[]):
@@ -69,19 +82,42 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
         return tokenizer.decode(tokens + model.generate(tokens, length, temperature, ends))
 
 
+def score_run(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> Scores:
+    """The validation loss and metrics of a run's weights."""
+    job, config = _stored_job(run, _record_with_code(run, "eval"), task, paths)
+    scores = validation_scores(job.task, trained_model(job.task, run, step), job.validation_batch_size(config))
+    if scores is None:
+        raise UsageError(f"{run.path} has no validation data")
+    return scores
+
+
 def evaluate_run(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> float:
-    """The validation loss of a run's weights. The task and the data's paths, where given, replace the run's own."""
+    return score_run(run, task, step, **paths).loss
+
+
+def _record_with_code(run: RunDir, command: str) -> RunRecord:
+    """The run's record, unless only its workers know the model."""
     record = run.record()
+    if record.settings.get("own_loop"):
+        raise UsageError(
+            f"`swarm {command}` needs the model's code, which the coordinator of a run with --own-loop never has. Your "
+            f"model's load_state_dict takes the weights, which are in {run.final_model} once the run has stopped"
+        )
+    return record
+
+
+def _stored_job(
+    run: RunDir, record: RunRecord, task: str | None, paths: dict[str, list[str] | None]
+) -> tuple[Job, Config]:
+    """What the run trained. The task and the data's paths, where given, replace the run's own."""
     config = merge_settings(record.settings, {name: value for name, value in {"task": task, **paths}.items() if value})
     if record.recipe is None and config.task is None:
-        raise UsageError(f"{run.path} trained a Task that was given in Python: name it with --task")
-    job = build_job(
-        None, config, parse_spec(record.recipe, run.record_file), run.tokenizer, is_resume=not any(paths.values())
-    )
-    loss = validation_loss(job.task, trained_model(job.task, run, step), job.validation_batch_size(config))
-    if loss is None:
-        raise UsageError(f"{run.path} has no validation data")
-    return loss
+        raise UsageError(
+            f"{run.path} trained a Task that was given in Python: name it with --task FILE.py:NAME. "
+            f"Its weights are in {run.final_model} once it has stopped"
+        )
+    spec = parse_spec(record.recipe, run.record_file)
+    return build_job(None, config, spec, run.tokenizer, is_resume=not any(paths.values())), config
 
 
 def reshard_command(run: str, shards: int, placement: str | None) -> None:

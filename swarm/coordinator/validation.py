@@ -1,12 +1,14 @@
 """Validation beside the rounds, on a copy of the master weights."""
 
 import logging
+import math
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
+from swarm.coordinator.early_stopping import LOSS, EarlyStopping, check_settings, criterion
 from swarm.coordinator.recipe import Validation
 from swarm.coordinator.state import GlobalState
 from swarm.events import CommitEvent, Event, ValidationEvent
@@ -18,20 +20,40 @@ from swarm.sync import serialize
 log = logging.getLogger(__name__)
 
 
+class Trial(threading.Event):
+    """Given to `Validation.score` in place of the event that cancels it, this asks only for the metrics' names.
+
+    The metrics run on one batch, or on as many as it takes for the name `wanted` to appear.
+    """
+
+    def __init__(self, wanted: str) -> None:
+        super().__init__()
+        self.wanted = wanted
+
+
 class Validator:
     """Evaluates the master weights every `--eval-every` steps, and at the end."""
 
     def __init__(self, state: GlobalState, run: RunDir, emit: Callable[[Event], None]) -> None:
-        self._state, self._lines, self._emit = state, JsonLines(run.validation_file), emit
-        self.loss: float | None = None
-        self.metrics: dict[str, float] = {}
-        self.is_out_of_patience = False  # then the run finishes early
+        self._state, self._run, self._emit = state, run, emit
+        last = run.last_validation()
+        self.loss, self.metrics = last.validation_loss, last.metrics
+        self._not_finite: set[str] = set()  # the metrics that have had their warning
         self.cancel = threading.Event()
         self._thread = ThreadPoolExecutor(1, "swarm-validation")
         self._periodic: Future[None] | None = None
         # Built now, while no round's sum or commits take memory: building takes twice the model for a moment.
         self._copy = state.recipe.validation(on_copy=True) if state.config.eval_every else None
         self._step = state.step
+        names, self._early_stopping = self._try_metrics(), None
+        if state.config.keep_best or state.config.patience:
+            check_settings(state.config, names)
+            self._early_stopping = EarlyStopping(state, run)
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        """Then the run finishes early."""
+        return self._early_stopping is not None and self._early_stopping.is_out_of_patience
 
     def validate_if_due(self) -> None:
         """One that falls due while another runs starts after it, on the weights of that time."""
@@ -48,10 +70,19 @@ class Validator:
         """On the master weights themselves, since no commit follows."""
         self.close()
         validation = self._state.recipe.validation(on_copy=False)
-        return self._validate(validation, self._state.progress) if validation else None
+        loss = self._validate(validation, self._state.progress, is_last=True) if validation else None
+        if self._early_stopping:
+            self._early_stopping.report()
+        return loss
 
     def close(self) -> None:
         self._thread.shutdown()
+
+    def _try_metrics(self) -> list[str] | None:
+        """So that a fault in them shows at the start. Returns their names, or None if there is no validation data."""
+        validation = self._copy or self._state.recipe.validation(on_copy=False)
+        scores = validation.score(Trial(criterion(self._state.config)[0])) if validation else None
+        return list(scores.metrics) if scores else None
 
     def _validate_copy(self, copy: Validation, buffers: dict[str, Tensor], progress: CommitEvent) -> None:
         try:
@@ -60,19 +91,36 @@ class Validator:
         except Exception:
             log.exception("validation failed at step %d; training goes on", progress.step)
 
-    def _validate(self, validation: Validation, progress: CommitEvent) -> float | None:
-        loss = None
-        if (scores := validation.score(self.cancel)) is not None:
-            loss, self.metrics = scores
-            self.loss, perplexity = loss, self._state.recipe.perplexity(loss)
-            log.info("step %d: %s", progress.step, formatting.validation(loss, perplexity))
-            event = ValidationEvent(
-                version=progress.version,
-                step=progress.step,
-                seconds=progress.seconds,
-                validation_loss=loss,
-                validation_perplexity=perplexity,
-            )
-            self._lines.append(event)
-            self._emit(event)
+    def _validate(self, validation: Validation, progress: CommitEvent, is_last: bool = False) -> float | None:
+        if (scores := validation.score(self.cancel)) is None:
+            return None
+        loss, perplexity = scores.loss, self._state.recipe.perplexity(scores.loss)
+        self.loss, self.metrics = loss, self._finite(scores.metrics, progress.step)
+        log.info("step %d: %s", progress.step, formatting.validation(loss, perplexity, self.metrics))
+        event = ValidationEvent(
+            version=progress.version,
+            step=progress.step,
+            seconds=progress.seconds,
+            validation_loss=loss,
+            validation_perplexity=perplexity,
+            metrics=dict(self.metrics),  # a callback may change its own
+        )
+        if self._early_stopping:  # first, so that a callback finds this validation's weights in best/
+            values = self.metrics | ({LOSS: loss} if math.isfinite(loss) else {})
+            self._early_stopping.judge(event, values, validation.model, is_last)
+        try:
+            JsonLines(self._run.validation_file).append(event)
+        except OSError as error:
+            log.warning("cannot add a line to %s: %s", self._run.validation_file, error.strerror)
+        self._emit(event)
         return loss
+
+    def _finite(self, metrics: dict[str, float], step: int) -> dict[str, float]:
+        """JSON has no NaN or infinity, so such a value is left out."""
+        for name, value in metrics.items():
+            if not math.isfinite(value) and name not in self._not_finite:
+                self._not_finite.add(name)
+                log.warning(
+                    "the metric %s is %s at step %d; it is left out whenever it is not finite", name, value, step
+                )
+        return {name: value for name, value in metrics.items() if math.isfinite(value)}

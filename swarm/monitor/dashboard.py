@@ -29,11 +29,12 @@ from prometheus_client.registry import Collector
 from swarm.bus.address import Address
 from swarm.config import DASHBOARD
 from swarm.errors import SwarmError, UsageError
-from swarm.events import CommitEvent, RunState, Status, ValidationEvent, WorkerState
+from swarm.events import CommitEvent, RunState, Status, WorkerState
 from swarm.monitor.records import TimelineEntry
-from swarm.storage.run_dir import RunDir
+from swarm.storage.run_dir import RunDir, ValidationLine
 
 T = TypeVar("T")
+Line = TypeVar("Line", CommitEvent, ValidationLine)
 log = logging.getLogger(__name__)
 
 _METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -66,6 +67,8 @@ _WORKER_METRICS = (
 )
 
 _POINTS = 400  # a long run's charts have between this many and twice as many
+_METRIC_POINTS = 100  # the same for the chart of a metric, of which there may be many
+_METRIC_CHARTS = 64
 _SPEED_POINTS = 5  # throughput is averaged over these, since single rounds differ too much in length
 _TIMELINE_ENTRIES = 200
 
@@ -106,7 +109,10 @@ class Dashboard(ThreadingTCPServer):
         self.address = address._replace(port=self.server_address[1])
 
     def start(self, status: Callable[[], Status]) -> None:
-        self._status = status
+        """A later call only replaces where the status comes from."""
+        was_started, self._status = self._status is not None, status
+        if was_started:
+            return
         threading.Thread(target=self.serve_forever, args=(_POLL_S,), name="swarm-dashboard", daemon=True).start()
         shown = self.address._replace(host="localhost") if self.address.is_wildcard else self.address
         log.info("the dashboard is at http://%s/", shown)
@@ -194,7 +200,9 @@ class _Collector(Collector):
     def collect(self) -> Iterator[Metric]:
         run = self.status
         for name, field, text in _RUN_METRICS:
-            yield _family(name, text, None, {"": getattr(run, field)})
+            is_unknown = field == "lr" and not run.lr  # workers with loops of their own may not report one
+            yield _family(name, text, None, {"": None if is_unknown else getattr(run, field)})
+        yield _family("metric", "The newest value of each of the Task's or the workers' metrics", "name", run.metrics)
         yield _family("warnings", "The number of warnings in the status", None, {"": len(run.warnings)})
         yield _family("state", "1 for the run's state", "state", {s: s == run.state for s in get_args(RunState)})
         counts = {each: sum(worker.state == each for worker in run.workers) for each in get_args(WorkerState)}
@@ -216,13 +224,13 @@ class Series:
     """The data of the page's charts and timeline. Not thread-safe."""
 
     def __init__(self, run: RunDir) -> None:
-        self._commits = _Downsampled(run.metrics_file, CommitEvent, lambda line: line.loss)
-        self._validations = _Downsampled(run.validation_file, ValidationEvent, lambda line: line.validation_loss)
+        self._commits = _Curves(run.metrics_file, CommitEvent, lambda line: line.loss)
+        self._validations = _Curves(run.validation_file, ValidationLine, lambda line: line.validation_loss)
         self._timeline: deque[TimelineEntry] = deque(maxlen=_TIMELINE_ENTRIES)
         self._events = _Tail(run.events_file, TimelineEntry, self._timeline.clear)
 
     def read(self) -> dict[str, Any]:
-        commits = self._commits.points()
+        (commits, logged), (validations, validated) = self._commits.read(), self._validations.read()
         lines = [line for line, _ in commits]
         self._timeline.extend(self._events.new_lines())
         return {
@@ -231,7 +239,8 @@ class Series:
             "samples_per_s": [_throughput(lines[max(0, n - _SPEED_POINTS)], line) for n, line in enumerate(lines)],
             "bytes": [line.bytes_up + line.bytes_down - line.snapshot_bytes for line in lines],
             "dense_bytes": [line.dense_bytes for line in lines],
-            "validation": [(line.step, loss) for line, loss in self._validations.points()],
+            "validation": [(line.step, loss) for line, loss in validations],
+            "metrics": list((logged | validated).items()),
             "events": list(self._timeline),
         }
 
@@ -242,30 +251,47 @@ def _throughput(before: CommitEvent, after: CommitEvent) -> float | None:
 
 
 class _Downsampled(Generic[T]):
-    """A file's lines in buckets of equal size. Each bucket gives its last line and the mean of a metric."""
+    """Values in buckets of equal size. Each bucket gives the place of its last value, and the mean of all."""
 
-    def __init__(self, path: Path, kind: type[T], metric: Callable[[T], float | None]) -> None:
-        self._tail, self._metric = _Tail(path, kind, self._reset), metric
-        self._reset()
+    def __init__(self, points: int) -> None:
+        self._buckets: list[tuple[T, float, int]] = []  # the last place, and the sum and count of the values
+        self._points, self._added, self._bucket_size = points, 0, 1
 
     def points(self) -> list[tuple[T, float | None]]:
-        for line in self._tail.new_lines():
-            self._add(line)
-        return [(line, total / count if count else None) for line, total, count in self._buckets]
+        return [(place, total / count if count else None) for place, total, count in self._buckets]
 
-    def _reset(self) -> None:
-        self._buckets: list[tuple[T, float, int]] = []  # the last line, and the sum and count of the metric
-        self._lines, self._bucket_size = 0, 1
-
-    def _add(self, line: T) -> None:
-        if self._lines == 2 * _POINTS * self._bucket_size:
+    def add(self, place: T, value: float | None) -> None:
+        if self._added == 2 * self._points * self._bucket_size:
             pairs = zip(self._buckets[::2], self._buckets[1::2], strict=True)
             self._buckets = [(b[0], a[1] + b[1], a[2] + b[2]) for a, b in pairs]
             self._bucket_size *= 2
-        total, count = self._buckets.pop()[1:] if self._lines % self._bucket_size else (0.0, 0)
-        value = self._metric(line)
-        self._buckets.append((line, total + (value or 0.0), count + (value is not None)))
-        self._lines += 1
+        total, count = self._buckets.pop()[1:] if self._added % self._bucket_size else (0.0, 0)
+        self._buckets.append((place, total + (value or 0.0), count + (value is not None)))
+        self._added += 1
+
+
+class _Curves(Generic[Line]):
+    """A file's loss and its metrics. Each metric is downsampled by itself, since it may be in only a few lines."""
+
+    def __init__(self, path: Path, kind: type[Line], loss: Callable[[Line], float | None]) -> None:
+        self._tail: _Tail[Line] = _Tail(path, kind, self._reset)
+        self._loss_of: Callable[[Line], float | None] = loss
+        self._reset()
+
+    def read(self) -> tuple[list[tuple[Line, float | None]], dict[str, list[tuple[int, float | None]]]]:
+        """The loss by line, and each metric by step."""
+        for line in self._tail.new_lines():
+            self._loss.add(line, self._loss_of(line))
+            for name, value in line.metrics.items():
+                if name not in self._metrics and len(self._metrics) < _METRIC_CHARTS:
+                    self._metrics[name] = _Downsampled(_METRIC_POINTS)
+                if name in self._metrics:
+                    self._metrics[name].add(line.step, value)
+        return self._loss.points(), {name: curve.points() for name, curve in self._metrics.items()}
+
+    def _reset(self) -> None:
+        self._loss: _Downsampled[Line] = _Downsampled(_POINTS)
+        self._metrics: dict[str, _Downsampled[int]] = {}
 
 
 class _Tail(Generic[T]):

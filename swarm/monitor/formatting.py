@@ -1,6 +1,6 @@
 """Numbers, statuses and summaries as text."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from swarm.events import Status, Summary, WorkerStatus
@@ -30,17 +30,27 @@ def loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.4f}"
 
 
-def validation(value: float, perplexity: float | None) -> str:
-    return f"validation loss {loss(value)}" + ("" if perplexity is None else f", perplexity {perplexity:.5g}")
+def named(metrics: Mapping[str, float]) -> list[str]:
+    return [f"{name} {value:.5g}" for name, value in metrics.items()]
+
+
+def validation(value: float, perplexity: float | None, metrics: Mapping[str, float] | None = None) -> str:
+    known = [] if perplexity is None else [f"perplexity {perplexity:.5g}"]
+    return ", ".join([f"validation loss {loss(value)}", *known, *named(metrics or {})])
+
+
+def latest_results(run: Status) -> list[str]:
+    """One line with the last validation and the metrics, or none if there are neither."""
+    if run.validation_loss is not None:
+        return [validation(run.validation_loss, run.validation_perplexity, run.metrics)]
+    return [", ".join(named(run.metrics))] if run.metrics else []
 
 
 def status(run: Status) -> str:
-    lines = [
-        f"{run.state}: step {run.step} of {run.steps}, version {run.version}, loss {loss(run.loss)}, "
-        f"lr {run.lr:.3g}, {run.samples_per_s:.0f} samples/s"
-    ]
-    if run.validation_loss is not None:
-        lines.append(validation(run.validation_loss, run.validation_perplexity))
+    parts = [f"{run.state}: step {run.step} of {run.steps}", f"version {run.version}"]
+    parts += [] if run.loss is None else [f"loss {loss(run.loss)}"]
+    parts += [f"lr {run.lr:.3g}"] if run.lr else []  # workers with loops of their own may not report one
+    lines = [", ".join([*parts, f"{run.samples_per_s:.0f} samples/s"]), *latest_results(run)]
     details = {"waiting for": run.waiting_for, "last checkpoint": run.last_checkpoint}
     lines += [f"{label} {value}" for label, value in details.items() if value]
     lines += [f"warning: {text}" for text in run.warnings]
@@ -64,9 +74,14 @@ def saving(times: float) -> str:
 
 
 def summary(run: Summary) -> str:
-    lines = [f"{run.state} at step {run.step} after {duration(run.seconds)}; training loss {loss(run.loss)}"]
+    results = [] if run.loss is None else [f"training loss {loss(run.loss)}"]
     if run.validation_loss is not None:
-        lines[0] += f", {validation(run.validation_loss, run.validation_perplexity)}"
+        results.append(validation(run.validation_loss, run.validation_perplexity, run.metrics))
+    lines = [
+        f"{run.state} at step {run.step} after {duration(run.seconds)}" + "; " * bool(results) + ", ".join(results)
+    ]
+    if run.validation_loss is None and run.metrics:  # they are from some earlier step
+        lines.append(f"the latest metrics were {', '.join(named(run.metrics))}")
     if run.dense_bytes:
         exchanged = run.bytes_up + run.bytes_down - run.snapshot_bytes
         lines.append(

@@ -16,7 +16,7 @@ from swarm.monitor import formatting
 
 _LINES = 10  # a plain line is printed at each tenth of the run
 _LINE_S = 30.0  # and, without the live bar, at least this often
-_SPARE_ROWS = 8  # rows of the terminal that are kept for everything but the workers
+_SPARE_ROWS = 9  # rows of the terminal that are kept for everything but the workers
 
 
 class ProgressView:
@@ -62,7 +62,7 @@ def render(status: Status, max_workers: int) -> RenderableType:
     for ratio in (None, 1):
         top.add_column(ratio=ratio)
     top.add_row(Text(f"step {status.step}/{status.steps}"), ProgressBar(status.steps, status.step))
-    lines = [Text(_describe(status))]
+    lines = [Text(line) for line in (_describe(status), *formatting.latest_results(status))]
     if status.workers:
         heading, *rows = formatting.worker_table(status, max(1, max_workers))
         lines += [Text(heading, "dim"), *map(Text, rows)]
@@ -81,8 +81,8 @@ def _describe(status: Status) -> str:
     if status.state != "running":
         return f"waiting for {status.waiting_for}" if status.waiting_for else status.state
     workers = sum(worker.state == "active" for worker in status.workers)
-    parts = [f"loss {formatting.loss(status.loss)}", f"{status.samples_per_s:.0f} samples/s"]
-    parts.append(formatting.plural(workers, "worker"))
+    parts = [] if status.loss is None else [f"loss {formatting.loss(status.loss)}"]
+    parts += [f"{status.samples_per_s:.0f} samples/s", formatting.plural(workers, "worker")]
     if status.bytes_saved_ratio:
         parts.append(formatting.saving(status.bytes_saved_ratio))
     if status.remaining_s is not None:

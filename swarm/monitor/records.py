@@ -68,13 +68,15 @@ class TensorBoardWriter:
             seconds = event.seconds - last.seconds
             scalars = {
                 "loss/training": event.loss,
-                "learning_rate": event.lr,
+                "learning_rate": event.lr or None,  # workers with loops of their own may not report one
                 "workers": event.worker_count,
                 "samples_per_s": (event.samples - last.samples) / seconds if seconds > 0 else None,
                 "bytes_saved_ratio": event.bytes_saved_ratio,
             }
+            scalars |= {f"training/{name}": value for name, value in event.metrics.items()}
         elif isinstance(event, ValidationEvent):
             scalars = {"loss/validation": event.validation_loss, "perplexity": event.validation_perplexity}
+            scalars |= {f"validation/{name}": value for name, value in event.metrics.items()}
         else:
             return
         for tag, value in scalars.items():

@@ -1,28 +1,38 @@
-"""Builds a Task's model and runs it forward: the loss, validation, and activation checkpointing."""
+"""Builds a Task's model and runs it forward: the loss, validation with its metrics, and activation checkpointing."""
 
+import math
+import numbers
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, ContextVar, copy_context
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from threading import Event
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import default_collate
 
+from swarm.coordinator.early_stopping import LOSS
 from swarm.coordinator.recipe import Scores
+from swarm.coordinator.validation import Trial
 from swarm.errors import UsageError
+from swarm.options import short_repr
 from swarm.recipes.stored import parse_record
 from swarm.storage.run_dir import RunDir
-from swarm.storage.weights import read_weights
+from swarm.storage.weights import weights_to_use
+from swarm.sync import serialize
 from swarm.sync.flat import CPU, FlatModel
-from swarm.task import Task
+from swarm.task import Dataset, Task
 
 T = TypeVar("T")
 Observer = Callable[[], AbstractContextManager[object]]
+
+_MAX_NAME = 64  # characters in a metric's name
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -40,16 +50,15 @@ def seeded_model(
 
 
 def trained_model(task: Task, run: RunDir, step: int | None) -> FlatModel:
-    """The Task's model with the run's newest weights, or those of its checkpoint at `step`."""
-    weights, model = read_weights(run.path, step, parse_record), seeded_model(task, run.record().settings["seed"])
+    """The Task's model with the weights of the run's checkpoint at `step`, else its best or its newest."""
+    weights, model = weights_to_use(run, step, parse_record), seeded_model(task, run.record().settings["seed"])
     model.load(weights.tensors, weights.source)
     return model
 
 
 def mean_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[Tensor, int]:
     """The loss, and how many items it is the mean of."""
-    batch = (task.collate or default_collate)(samples)
-    result = task.loss(model.module, batch if model.device.type == "cpu" else _to_device(batch, model.device))
+    result = task.loss(model.module, _batch(task, model, samples))
     loss, count = result if isinstance(result, tuple) and len(result) == 2 else (result, len(samples))
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -60,40 +69,109 @@ def mean_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[Tensor,
 
 
 def eval_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[float, int]:
-    """Runs without gradients, unless the loss needs them, as one does that differentiates with respect to its input."""
+    loss, count = _without_gradients(model, partial(mean_loss, task, model, samples))
+    return loss.item(), count
+
+
+def validation_scores(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> Scores | None:
+    """Means over the validation set. None if there is no such set, nothing in it counts, or `cancel` is set."""
+    data = task.validation if task.validation is not None else ()
+    if isinstance(cancel, Trial):
+        return _try_metrics(task, model, _batches(data, batch_size), cancel) if len(data) else None
+    model.push()
+    model.module.eval()
+    sums: dict[str, tuple[float, float]] = {}
+    for samples in _batches(data, batch_size):
+        if cancel and cancel.is_set():
+            return None
+        means = {LOSS: eval_loss(task, model, samples), **_batch_metrics(task, model, samples)}
+        for name, (mean, count) in means.items():
+            if count:
+                total, counted = sums.get(name, (0.0, 0))
+                sums[name] = total + mean * count, counted + count
+    metrics = {name: total / counted for name, (total, counted) in sums.items()}
+    return Scores(metrics.pop(LOSS), metrics) if LOSS in metrics else None
+
+
+def validation_loss(task: Task, model: FlatModel, batch_size: int) -> float | None:
+    scores = validation_scores(replace(task, metrics=None), model, batch_size)
+    return scores.loss if scores else None
+
+
+def _try_metrics(task: Task, model: FlatModel, batches: Iterator[list[Any]], trial: Trial) -> Scores:
+    """Only the names of the result mean anything. The model's modes and buffers, and torch's generator, stay as is."""
+    names: dict[str, float] = {}
+    if task.metrics is None:
+        return Scores(math.nan, names)
+    modes, buffers = {each: each.training for each in model.module.modules()}, serialize.host_copy(model.buffers())
+    model.module.eval()
+    with torch.random.fork_rng(devices=[]):
+        for samples in batches:
+            names |= dict.fromkeys(_batch_metrics(task, model, samples), math.nan)
+            if trial.wanted in (LOSS, *names):
+                break
+    model.set_buffers(buffers)
+    for module, was_training in modes.items():
+        module.training = was_training
+    return Scores(math.nan, names)
+
+
+def _batch_metrics(task: Task, model: FlatModel, samples: list[Any]) -> dict[str, tuple[float, float]]:
+    """Each metric's mean, and how many items it is the mean of. The batch is collated anew: the loss may change it."""
+    if (metrics := task.metrics) is None:
+        return {}
+    if not callable(metrics):
+        raise UsageError(f"Task.metrics must be a function of (model, batch), not {type(metrics).__name__}")
+    result = _without_gradients(model, lambda: metrics(model.module, _batch(task, model, samples)))
+    if not isinstance(result, Mapping):
+        raise UsageError(f"Task.metrics must return a dict of names and means; it returned {type(result).__name__}")
+    found = {}
+    for name, value in result.items():
+        if not (isinstance(name, str) and name.isprintable() and name.strip() and len(name) <= _MAX_NAME):
+            raise UsageError(
+                f"Task.metrics returned the name {short_repr(name)}: use 1 to {_MAX_NAME} printable characters"
+            )
+        if name == LOSS:
+            raise UsageError(f"Task.metrics returned {LOSS}, which is the name of Task.loss's mean: choose another")
+        pair = value if isinstance(value, tuple) and len(value) == 2 else (value, len(samples))
+        mean, count = (_number(name, each) for each in pair)
+        if not 0 <= count < math.inf:
+            raise UsageError(f"the count that Task.metrics returns for {name} must be a number of items, not {count}")
+        found[str.__str__(name)] = mean, count  # a plain str, since JSON takes no subclass such as numpy's
+    return found
+
+
+def _number(name: str, value: Any) -> float:
+    is_array = isinstance(value, Tensor | np.ndarray | np.generic)
+    if isinstance(number := value.item() if is_array and math.prod(value.shape) == 1 else value, numbers.Real):
+        return float(number)
+    got = f"{value.dtype} of shape {tuple(value.shape)}" if is_array else short_repr(value)
+    raise UsageError(f"Task.metrics must return one number for {name}, its mean over the batch; it returned {got}")
+
+
+def _without_gradients(model: FlatModel, function: Callable[[], T]) -> T:
+    """Unless the function needs them, as a loss does that differentiates with respect to its input."""
     try:
         with torch.no_grad():
-            loss, count = mean_loss(task, model, samples)
-        return loss.item(), count
+            return function()
     except RuntimeError as error:
         if "grad" not in str(error):
             raise
     try:
         with torch.enable_grad():
-            loss, count = mean_loss(task, model, samples)
-        return loss.item(), count
+            return function()
     finally:
-        model.module.zero_grad()  # the loss may have called backward
+        model.module.zero_grad()  # the function may have called backward
 
 
-def validation_loss(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> float | None:
-    """The mean over the validation set. None if there is no such set, nothing in it counts, or `cancel` is set."""
-    data = task.validation if task.validation is not None else ()
-    model.push()
-    model.module.eval()
-    total, counted = 0.0, 0
-    for start in range(0, len(data), batch_size):
-        if cancel and cancel.is_set():
-            return None
-        loss, count = eval_loss(task, model, [data[i] for i in range(start, min(start + batch_size, len(data)))])
-        if count:
-            total, counted = total + loss * count, counted + count
-    return total / counted if counted else None
+def _batches(data: Dataset, size: int) -> Iterator[list[Any]]:
+    for start in range(0, len(data), size):
+        yield [data[index] for index in range(start, min(start + size, len(data)))]
 
 
-def validation_scores(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> Scores | None:
-    loss = validation_loss(task, model, batch_size, cancel)
-    return None if loss is None else Scores(loss, {})
+def _batch(task: Task, model: FlatModel, samples: list[Any]) -> Any:
+    batch = (task.collate or default_collate)(samples)
+    return batch if model.device.type == "cpu" else _to_device(batch, model.device)
 
 
 def recomputed(function: Callable[..., T], *arguments: Any, keeping: list[Any] | None = None) -> T:

@@ -18,6 +18,7 @@ from swarm.errors import UsageError
 T = TypeVar("T")
 
 FORMAT_VERSION = 1
+_TAIL_BYTES = 2**18
 _RENAME_WAITS_S = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
 
 # How a recipe describes its model. It is stored with a run and its weights, and only the recipe reads it.
@@ -125,8 +126,15 @@ class JsonLines:
         self._path = path
 
     def append(self, line: object) -> None:
-        with self._path.open("ab") as file:
-            file.write(msgspec.json.encode(line) + b"\n")
+        """A full disk may take part of the line. That is removed, or it would spoil the next line too."""
+        end = self._path.stat().st_size if self._path.exists() else 0
+        try:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.encode(line) + b"\n")
+        except OSError:
+            with suppress(OSError):
+                os.truncate(self._path, end)
+            raise
 
     def rewind(self, version: int) -> int:
         """Drop the lines after `version`, and an incomplete last line. Returns the last version that is left."""
@@ -149,12 +157,17 @@ class JsonLines:
         with self._path.open("rb") as file:
             return next((raw for raw in file if _version(raw) == version), None)
 
-    def last(self) -> bytes | None:
-        if not self._path.exists():
-            return None
-        with self._path.open("rb") as file:
-            file.seek(max(0, self._path.stat().st_size - 4096))
-            return next((raw for raw in reversed(file.readlines()) if _version(raw) is not None), None)
+    def tail(self) -> list[bytes]:
+        """The whole lines near the file's end, oldest first. There is at least one, if the file has any."""
+        size, length = self._path.stat().st_size if self._path.exists() else 0, _TAIL_BYTES
+        while size:
+            with self._path.open("rb") as file:
+                file.seek(max(0, size - length))
+                lines = [raw for raw in file if _version(raw) is not None]
+            if lines or length >= size:
+                return lines
+            length *= 2
+        return []
 
 
 class _Line(Struct):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     recipe: StoredRecipe
 
 
+class ValidationLine(Struct, frozen=True, kw_only=True):
+    """A line of validation.jsonl as it reads back: JSON has null where a `ValidationEvent` has NaN or infinity."""
+
+    step: int = 0
+    validation_loss: float | None = None
+    validation_perplexity: float | None = None
+    metrics: dict[str, float] = {}
+
+
 class Access(Struct, frozen=True):
     keys: Keys
     port: int
@@ -50,6 +60,9 @@ class RunDir:
         self.journal = self.path / "journal"
         self.tokenizer = self.path / "tokenizer"
         self.final_model = self.path / "final" / "model.safetensors"
+        self.best_model = self.path / "best" / "model.safetensors"
+        self.best_record = self.path / "best" / "best.json"
+        self.patience_file = self.path / "patience.json"
         self._lock = filelock.FileLock(self.path / ".lock", thread_local=False)
 
     def claim(self) -> None:
@@ -103,8 +116,8 @@ class RunDir:
         record = self.record()
         if self.status_file.exists():
             return files.read_json(self.status_file, Status)
-        line, config = JsonLines(self.metrics_file).last(), merge_settings(record.settings)
-        last = msgspec.json.decode(line, type=CommitEvent) if line else before_any_commit(lr=0.0)
+        commits = [msgspec.json.decode(line, type=CommitEvent) for line in JsonLines(self.metrics_file).tail()]
+        last, validation = commits[-1] if commits else before_any_commit(lr=0.0), self.last_validation()
         saved = [path for path in self.checkpoints.glob("step_*") if not path.suffix]
         newest = max(saved, key=lambda path: path.stat().st_mtime, default=None)
         return Status(
@@ -114,16 +127,25 @@ class RunDir:
             version=last.version,
             lr=last.lr,
             loss=last.loss,
-            validation_loss=None,
+            validation_loss=validation.validation_loss,
+            validation_perplexity=validation.validation_perplexity,
+            metrics={name: value for each in commits for name, value in each.metrics.items()} | validation.metrics,
             samples=last.samples,
             samples_per_s=0.0,
             waiting_for=None,
             last_checkpoint=None if newest is None else str(newest),
             workers=(),
-            local_steps=min_local_steps(config),
+            local_steps=min_local_steps(merge_settings(record.settings)),
             seconds=last.seconds,
             bytes_saved_ratio=last.bytes_saved_ratio or None,
         )
+
+    def last_validation(self) -> ValidationLine:
+        """An empty one, if there has been none."""
+        for line in reversed(JsonLines(self.validation_file).tail()):
+            with suppress(msgspec.ValidationError):
+                return msgspec.json.decode(line, type=ValidationLine)
+        return ValidationLine()
 
     def access(self) -> Access | None:
         return files.read_json(self.access_file, Access) if self.access_file.exists() else None

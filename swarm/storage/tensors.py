@@ -80,12 +80,18 @@ class CopyOnWriteTensors:
             self._changed.notify_all()
 
 
-def write(path: Path, tensors: Mapping[str, Tensor] | CopyOnWriteTensors, recipe: StoredRecipe = None) -> None:
+def write(
+    path: Path,
+    tensors: Mapping[str, Tensor] | CopyOnWriteTensors,
+    recipe: StoredRecipe = None,
+    metadata: dict[str, str] | None = None,
+) -> None:
     """Write in chunks, releasing each tensor once it is written. safetensors' writer would hold all until the end."""
     source = tensors if isinstance(tensors, CopyOnWriteTensors) else CopyOnWriteTensors(tensors)
     # Widest first, which keeps every tensor aligned. Within a width, those that their owner may be waiting for.
     infos = sorted(source.infos.items(), key=lambda item: (-item[1].dtype.itemsize, item[1].constant, item[0]))
-    metadata = {"format": "pt"} | ({_RECIPE_KEY: msgspec.json.encode(recipe).decode()} if recipe else {})
+    metadata = {"format": "pt"} | (metadata or {})
+    metadata |= {_RECIPE_KEY: msgspec.json.encode(recipe).decode()} if recipe else {}
     with path.open("wb") as file:
         file.write(_header(infos, metadata))
         for name, info in infos:
@@ -120,10 +126,14 @@ def read(path: Path) -> dict[str, Tensor]:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118  (not a dict)
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with _open(path) as file:
+        return file.metadata() or {}
+
+
 def read_recipe(path: Path) -> StoredRecipe:
     """The built-in model's shape and tokenizer, which travel with its weights."""
-    with _open(path) as file:
-        text = (file.metadata() or {}).get(_RECIPE_KEY)
+    text = read_metadata(path).get(_RECIPE_KEY)
     try:
         return None if text is None else msgspec.json.decode(text, type=dict[str, Any])
     except msgspec.MsgspecError as error:

@@ -13,13 +13,15 @@ from torch import Tensor
 
 from swarm.codec import Layout
 from swarm.errors import UsageError
-from swarm.storage import checkpoints, files, tensors
+from swarm.storage import best, checkpoints, files, tensors
 from swarm.storage.files import StoredRecipe
 from swarm.storage.journal import Journal
 from swarm.storage.run_dir import CHECKPOINT_RECORD, RunDir
 from swarm.sync.replica import Replica
 
 log = logging.getLogger(__name__)
+choice_log = log.getChild("choice")  # which weights a command uses, which it says even where it shows only warnings
+choice_log.setLevel(logging.INFO)
 
 
 class Weights(NamedTuple):
@@ -42,6 +44,21 @@ def read_weights(path: Path, step: int | None = None, check: checkpoints.RecipeC
     elif not (file := run.final_model).exists():
         raise UsageError(f"{path} has no checkpoint yet; `swarm save` makes one while it runs")
     return Weights(tensors.read(file), tensors.read_recipe(file), file)
+
+
+def weights_to_use(run: RunDir, step: int | None, check: checkpoints.RecipeCheck) -> Weights:
+    """For `swarm eval`, `sample` and `export`: the checkpoint of `step`, else the best weights, else the newest."""
+    settings = run.record().settings
+    while step is None and settings.get("keep_best") and (kept := best.read_record(run)):
+        weights = read_weights(run.best_model)
+        if kept == best.read_record(run):  # else a run in progress has just found better ones
+            choice_log.info("using the best weights, with %s; --step N takes a checkpoint instead", kept)
+            return weights
+    weights = read_weights(run.path, step, check)
+    if step is None and (settings.get("keep_best") or settings.get("patience")):
+        why = "it has kept no best ones yet" if settings.get("keep_best") else "only --keep-best keeps the best ones"
+        choice_log.info("using the run's newest weights, since %s", why)
+    return weights
 
 
 def _with_journal(run: RunDir, path: Path) -> Weights:

@@ -25,6 +25,7 @@ const orNone = (format) => (value) => (value === null || value === undefined ? N
 const count = orNone((value) => value.toLocaleString("en", { maximumSignificantDigits: value < 100 ? 3 : 21, maximumFractionDigits: 0 }));
 const rate = orNone((value) => count(value < 100 ? value : Math.round(value)));
 const loss = orNone((value) => value.toFixed(4));
+const figure = orNone((value) => String(Number(value.toPrecision(5))));
 const size = orNone((value) => {
   const power = Math.min(4, Math.max(0, Math.floor(Math.log10(value) / 3)));
   return `${Number((value / 1000 ** power).toPrecision(3))} ${["B", "kB", "MB", "GB", "TB"][power]}`;
@@ -37,7 +38,7 @@ const duration = orNone((seconds) => {
 });
 const saving = orNone((times) => (times >= 2 ? `${rate(Math.round(times))}× fewer` : `${(1 / times).toFixed(2)} of dense`));
 
-function chart(id, format, lines, scale = {}, tick = format) {
+function chart(parent, format, lines, scale = {}, tick = format) {
   const axis = { stroke: () => colour("faint"), grid: { stroke: () => colour("line"), width: 1 }, ticks: { show: false } };
   const series = lines.map(([label, name, more]) => ({
     label,
@@ -50,22 +51,22 @@ function chart(id, format, lines, scale = {}, tick = format) {
   const decades = (plot, ticks) => ticks.map((at) => (Number.isInteger(Math.log10(at)) ? at : null));
   const grid = scale.distr ? { ...axis.grid, filter: decades } : axis.grid;
   const options = {
-    width: byId(id).clientWidth,
+    width: parent.clientWidth,
     height: CHART_HEIGHT,
     cursor: { drag: { x: false } },
     scales: { x: { time: false }, y: scale },
     axes: [{ ...axis, size: 30 }, { ...axis, grid, size: 62, values: (plot, ticks) => ticks.map((at) => (at === null ? "" : tick(at))) }],
     series: [{ label: "step", value: (plot, value) => count(value ?? plot.data[0].at(-1)) }, ...series],
   };
-  const plot = new uPlot(options, [[], ...lines.map(() => [])], byId(id));
-  new ResizeObserver(() => plot.setSize({ width: byId(id).clientWidth, height: CHART_HEIGHT })).observe(byId(id));
+  const plot = new uPlot(options, [[], ...lines.map(() => [])], parent);
+  new ResizeObserver(() => plot.setSize({ width: parent.clientWidth, height: CHART_HEIGHT })).observe(parent);
   return plot;
 }
 
 const charts = {
-  loss: chart("loss", loss, [["training", "main"], ["validation", "second", { points: { show: true, size: 6 } }]], {}, String),
-  speed: chart("speed", rate, [["samples/s", "main"]], { range: (plot, least, most) => [0, 1.1 * most || 1] }),
-  traffic: chart("traffic", size, [["swarm", "main"], ["dense", "second"]], { distr: 3 }),
+  loss: chart(byId("loss"), loss, [["training", "main"], ["validation", "second", { points: { show: true, size: 6 } }]], {}, String),
+  speed: chart(byId("speed"), rate, [["samples/s", "main"]], { range: (plot, least, most) => [0, 1.1 * most || 1] }),
+  traffic: chart(byId("traffic"), size, [["swarm", "main"], ["dense", "second"]], { distr: 3 }),
 };
 
 // Small rounds can end within one step, and a chart takes each step once.
@@ -74,8 +75,25 @@ function columns(steps, ...series) {
   return [steps, ...series].map((column) => kept.map((index) => column[index]));
 }
 
+const curve = (points) => columns(points.map(([step]) => step), points.map(([, value]) => value));
+const metricCharts = new Map();
+
+function showMetricCharts(metrics) {
+  const curves = new Map(metrics);
+  for (const name of curves.keys()) {
+    if (metricCharts.has(name)) continue;
+    const parent = element("div", [], "chart");
+    byId("charts").append(element("section", [element("h2", name), parent], "metric"));
+    metricCharts.set(name, chart(parent, figure, [["value", "second"]]));
+  }
+  for (const [name, plot] of metricCharts) plot.setData(curve(curves.get(name) ?? []));
+}
+
 function showCharts(run) {
-  const validation = columns(run.validation.map(([step]) => step), run.validation.map(([, value]) => value));
+  const validation = curve(run.validation);
+  const hasLoss = [...run.loss, ...validation[1]].some((value) => value !== null);
+  byId("loss").parentElement.hidden = run.steps.length > 0 && !hasLoss;
+  showMetricCharts(run.metrics);
   const positive = (values) => values.map((value) => value || null);
   charts.loss.setData(uPlot.join([columns(run.steps, run.loss), validation]));
   charts.speed.setData(columns(run.steps, run.samples_per_s));
@@ -85,7 +103,7 @@ function showCharts(run) {
 function showMetrics(run) {
   const { status } = run;
   const isOver = ["finished", "stopped", "failed"].includes(status.state);
-  const metrics = {
+  const figures = {
     [`Step, of ${count(status.steps)}`]: count(status.step),
     "Training loss": loss(status.loss),
     "Validation loss": loss(status.validation_loss ?? run.validation.at(-1)?.[1]),
@@ -94,7 +112,9 @@ function showMetrics(run) {
       : { "Samples a second": rate(status.samples_per_s), "Time left": duration(status.remaining_s) }),
     Bytes: saving(status.bytes_saved_ratio),
   };
-  fill(byId("metrics"), Object.entries(metrics).map(([label, value]) => element("div", [element("dt", label), element("dd", value)])));
+  const known = Object.entries(figures).filter(([label, value]) => value !== NONE || !label.endsWith("loss"));
+  const metrics = Object.entries(status.metrics).map(([name, value]) => [name, figure(value)]);
+  fill(byId("metrics"), [...known, ...metrics].map(([label, value]) => element("div", [element("dt", label), element("dd", value)])));
   document.title = `${run.name}: step ${status.step}`;
   byId("name").textContent = run.name;
   Object.assign(byId("progress"), { max: status.steps, value: status.step });

@@ -1,31 +1,27 @@
 """`swarm export`: writes a run's language model and tokenizer as a folder that `from_pretrained` loads.
 
 The built-in GPT becomes GPT-2, which is the same network with biases, and a Llama becomes transformers' Llama, Qwen2 or
-Qwen3. The folder is written under another name first, so that it appears whole or not at all.
+Qwen3.
 """
 
 import json
 import logging
-import os
-import shutil
-import stat
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from torch import Tensor
 
 from swarm import packages
 from swarm.config import hf_source
-from swarm.errors import SwarmError, UsageError
+from swarm.recipes.export import cast, check_is_new, save_whole, writing_folder
 from swarm.recipes.text.data.tokenizers import END, HfTokenizer
 from swarm.recipes.text.hub import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
 from swarm.recipes.text.models import hf, llama_config
 from swarm.recipes.text.models.gpt import GPT
 from swarm.recipes.text.spec import Origin
 from swarm.recipes.text.trained import TextModel, load_text_model
-from swarm.storage import files, tensors
+from swarm.storage import tensors
 from swarm.storage.run_dir import RunDir
 from swarm.sync import serialize
 from swarm.sync.serialize import DTYPES, name_of
@@ -46,27 +42,11 @@ _GPT2_NAMES = {
 def export_run(run: RunDir, out: Path, merge: bool = False, step: int | None = None, dtype: str | None = None) -> str:
     """Returns what was written, in words."""
     packages.require("transformers", "swarm export")
-    out = Path(os.path.realpath(out))
-    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
-        raise UsageError(f"{out} exists and is not an empty folder: choose a new one")
-    model, draft = load_text_model(run, step), files.temporary_path(out)
-    try:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-        written = _save_model(model, draft, merge, DTYPES[dtype] if dtype else None)
-        _save_tokenizer(model, draft)
-        _apply_umask(draft)
-        if out.exists():  # it may be a shell's working directory, so it is filled and not replaced
-            for entry in list(draft.iterdir()):
-                shutil.move(entry, out)
-            files.sync_within(out)  # after the move, which is a copy if `out` is a mount point
-        else:
-            files.sync_within(draft)
-            files.publish(draft, out)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise SwarmError(f"cannot write {out}: {getattr(error, 'strerror', None) or error}") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    check_is_new(out)
+    model = load_text_model(run, step)
+    with writing_folder(out) as folder:
+        written = _save_model(model, folder, merge, DTYPES[dtype] if dtype else None)
+        _save_tokenizer(model, folder)
     return written
 
 
@@ -85,7 +65,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
     if lora and not merge:
         base = hf_source(model.spec.model)
         module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
-        _cast(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
+        cast(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
         if added and model.spec.conversations:
             generation.to_json_file(folder / GENERATION_FILE)
@@ -95,11 +75,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
                 model.tokenizer.decode_with_special(added),
             )
         return f"the adapter for {base}"
-    module = hf.merged(module) if lora else module
-    # transformers reads settings that it refuses to write, and published models have them.
-    module.generation_config = type(generation)()
-    _cast(module, dtype).save_pretrained(folder)
-    generation.to_json_file(folder / GENERATION_FILE)
+    save_whole(cast(hf.merged(module) if lora else module, dtype), folder)
     return "the whole model" if model.spec.hf else "the model, as GPT-2"
 
 
@@ -181,13 +157,6 @@ def _with_token_ids(config: dict[str, Any], model: TextModel) -> tuple[dict[str,
     return config, generation
 
 
-def _cast(module: Any, dtype: torch.dtype | None, only_trained: bool = False) -> Any:
-    for name, parameter in module.named_parameters():
-        if dtype and parameter.is_floating_point() and (parameter.requires_grad or not only_trained):
-            parameter.data = serialize.rounded(name, parameter.data, dtype)
-    return module
-
-
 def _save_tokenizer(model: TextModel, folder: Path) -> None:
     if isinstance(model.tokenizer, HfTokenizer):
         model.tokenizer.save(folder)
@@ -206,14 +175,3 @@ def _save_tokenizer(model: TextModel, folder: Path) -> None:
         model_max_length=model.spec.context,
         clean_up_tokenization_spaces=False,
     ).save_pretrained(folder)
-
-
-def _apply_umask(folder: Path) -> None:
-    """safetensors makes files that only their owner can read. Each gets the mode that the umask gives a new file."""
-    probe = folder / ".mode"  # asking for the umask would change it, for every thread
-    probe.touch()
-    mode = probe.stat().st_mode
-    probe.unlink()
-    for file in filter(Path.is_file, folder.rglob("*")):
-        if file.stat().st_mode != mode:  # a file system without modes may refuse chmod
-            file.chmod(stat.S_IMODE(mode))

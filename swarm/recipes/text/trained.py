@@ -60,7 +60,7 @@ def load_text_model(run: RunDir, step: int | None) -> TextModel:
     spec = parse_spec(run.record().recipe, run.record_file)
     if spec is None:
         raise UsageError(
-            f"`swarm sample` and `swarm export` are for swarm's built-in language models; {run.path} trained your own "
+            f"`swarm sample` is for swarm's built-in language models; {run.path} trained your own "
             f"Task, whose weights are in {run.final_model} once it has stopped"
         )
     tokenizer = load_tokenizer(spec.tokenizer, spec.alphabet, run.tokenizer)
