@@ -109,10 +109,7 @@ class Dashboard(ThreadingTCPServer):
         self.address = address._replace(port=self.server_address[1])
 
     def start(self, status: Callable[[], Status]) -> None:
-        """A later call only replaces where the status comes from."""
-        was_started, self._status = self._status is not None, status
-        if was_started:
-            return
+        self._status = status
         threading.Thread(target=self.serve_forever, args=(_POLL_S,), name="swarm-dashboard", daemon=True).start()
         shown = self.address._replace(host="localhost") if self.address.is_wildcard else self.address
         log.info("the dashboard is at http://%s/", shown)

@@ -5,6 +5,7 @@ scripts. A crash may leave best.json missing, but never wrong.
 """
 
 import itertools
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,6 +21,7 @@ from swarm.storage.files import StoredRecipe
 from swarm.storage.run_dir import RunDir
 
 _RECORD_KEY = "swarm.best"
+_TIE = 1e-6  # equal accuracies differ by fp32's rounding if the right answers are in other batches
 
 
 class Best(Struct, frozen=True, kw_only=True):
@@ -32,7 +34,10 @@ class Best(Struct, frozen=True, kw_only=True):
     version: int
 
     def is_better_than(self, other: "Best | None") -> bool:
-        return other is None or (self.value > other.value if self.mode == "max" else self.value < other.value)
+        if other is None:
+            return True
+        is_tie = math.isclose(self.value, other.value, rel_tol=_TIE)
+        return not is_tie and (self.value > other.value) == (self.mode == "max")
 
     def __str__(self) -> str:
         return f"{self.metric} {self.value:.5g} at step {self.step}"

@@ -9,10 +9,14 @@ import itertools
 import json
 import re
 import shutil
+import string
+import tomllib
 import urllib.request
 
 import pyarrow
 import pyarrow.parquet
+import torch
+import transformers
 
 from swarm.recipes.text.data.corpora import built_in_text
 from swarm.task import load_task
@@ -28,6 +32,16 @@ NOT_RUN = {
     "torchrun --nnodes": "it needs other nodes; tests/parallel has two on one machine",
 }
 _SMALLER = {"0.0.0.0:7000": "127.0.0.1:0", "cuda:0,cuda:1": "cpu,cpu"}
+_WANDB = """
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+@contextmanager
+def init(project):
+    rows = []
+    yield SimpleNamespace(define_metric=lambda name, step_metric: None, log=rows.append)
+    assert {name for row in rows for name in row} == {"step", "loss", "lr", "validation_loss"}
+"""  # a stand-in, since the real one needs an account
 
 
 def value(words, flag, default=None):
@@ -81,7 +95,8 @@ class Reader:
             self._start(words).ends()
 
     def _train(self, words, later):
-        run_dir = value(words, "--run-dir", "runs/lora" if "examples/lora.toml" in words else "runs/default")
+        settings = tomllib.loads((self._folder / file).read_text()) if (file := value(words, "--config")) else {}
+        run_dir = value(words, "--run-dir", settings.get("run-dir", "runs/default"))
         if "--dry-run" in words:
             if "--context" in words:  # a dry run takes real passes: for a full-size GPT, over a minute in all
                 words = [*without(words, "--context"), "--context", 128]
@@ -156,12 +171,26 @@ def _furnish(folder):
     for name in ("my.txt", "notes.txt", "corpus/a.txt"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text, encoding="utf-8")
+    (folder / "wandb.py").write_text(_WANDB)
     (folder / "more/a").mkdir(parents=True)
     (folder / "more/a/b.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": text[:999]}).encode()))
     pyarrow.parquet.write_table(pyarrow.table({"text": [text[:999]]}), folder / "held-out.parquet")
     shutil.copy(shutil.copytree(ROOT / "examples", folder / "examples") / "conversations.jsonl", folder / "chats.jsonl")
     hf.llama(_on_the_hub(folder, "HuggingFaceTB/SmolLM2-135M-Instruct"), max_position_embeddings=512)
     hf.model(_on_the_hub(folder, "openai-community/gpt2"), "gpt2")
+    distilbert_on_the_hub(folder)
+
+
+def distilbert_on_the_hub(folder):
+    """A tiny stand-in. Returns the folder of its files."""
+    path = _on_the_hub(folder, "distilbert/distilbert-base-uncased")
+    letters = string.ascii_lowercase + string.digits + string.punctuation
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    config = transformers.DistilBertConfig(vocab_size=400, dim=32, hidden_dim=32, n_layers=1, n_heads=2)
+    torch.manual_seed(1)
+    transformers.DistilBertModel(config).save_pretrained(path)
+    transformers.DistilBertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(path)
+    return path
 
 
 def _on_the_hub(folder, name):

@@ -3,11 +3,17 @@
 import os
 import re
 import shutil
+from contextlib import closing
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect, sync_playwright
 
 from swarm.bus import messages as m
+from swarm.events import before_any_commit
+from swarm.monitor.dashboard import Dashboard
+from swarm.storage.files import JsonLines
+from swarm.storage.run_dir import RunDir
 from tests import tasks
 from tests.harness import FOREVER, PATIENCE_S, until
 from tests.peers import RawPeer
@@ -90,5 +96,25 @@ def test_a_peers_markup_is_shown_as_text_and_its_idleness_is_shown(fleet, page):
         page.goto(f"http://{coordinator._server.monitors.dashboard.address}/")
         expect(row(page, "guest").locator("[data-label=Device]")).to_have_text(MARKUP)
         expect(page.locator("#warnings")).to_contain_text("guest has contributed nothing")
+    assert page.locator("img, b").count() == 0
+    assert page.faults == []
+
+
+def test_a_run_that_has_no_files_yet_and_then_metrics_but_no_loss(fleet, page, tmp_path):
+    status, run = fleet.start(tasks.regression()).status(), RunDir(tmp_path / "empty")
+    with closing(Dashboard("127.0.0.1:0", run)) as server:
+        server.start(lambda: status)
+        page.goto(f"http://{server.address}/")
+        expect(page.locator("#state")).to_have_text("waiting")
+        run.path.mkdir()
+        logged = {MARKUP: 0.25, "__proto__": 1e-9, "loss": 3.0}
+        for n in (1, 2):
+            JsonLines(run.metrics_file).append(replace(before_any_commit(0.0), version=n, step=n, metrics=logged))
+        status = replace(status, metrics=logged)
+        expect(page.locator("#metrics")).to_contain_text(f"{MARKUP}0.25__proto__1e-9loss3")
+        expect(page.locator(".metric h2")).to_have_text(list(logged))
+        expect(page.locator(".metric .u-legend").first).to_contain_text("value0.25")
+        expect(page.locator("#loss")).to_be_hidden()
+    assert "Training loss" not in page.locator("#metrics").text_content()
     assert page.locator("img, b").count() == 0
     assert page.faults == []

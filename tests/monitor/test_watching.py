@@ -17,7 +17,7 @@ import swarm
 from swarm.cli.parser import build_parser
 from swarm.config import DASHBOARD
 from swarm.events import before_any_commit
-from swarm.monitor import dashboard, progress
+from swarm.monitor import dashboard, formatting, progress, records
 from swarm.storage.files import JsonLines
 from swarm.storage.run_dir import RunDir
 from tests import tasks
@@ -160,6 +160,48 @@ def test_tensorboard_reads_every_round_of_a_resumed_run(fleet):
     assert [(each.step, each.value) for each in read.Scalars("loss/training")] == expected
     assert [each.step for each in read.Scalars("loss/validation")] == [each.step for each in validations] == [8, 16]
     assert read.Scalars("loss/validation")[-1].value == pytest.approx(summary.validation_loss)
+
+
+def test_a_tasks_metrics_are_in_the_pages_data_prometheus_and_tensorboard(fleet):
+    task = tasks.regression(metrics=lambda model, batch: {ODD: 0.5, "loss": 7})
+    coordinator = fleet.start(task, steps=FOREVER, eval_every=4, dashboard="127.0.0.1:0", tensorboard=True)
+    address, validated = coordinator._server.monitors.dashboard.address, threading.Event()
+    coordinator.on("validation", lambda event: validated.set())
+    fleet.add(task)
+    assert validated.wait(PATIENCE_S)
+    found = samples(get(address, "/metrics")[1])
+    assert (found["swarm_metric", ODD], found["swarm_metric", "loss"]) == (0.5, 7)
+    assert dict(json.loads(get(address, "/_run.json")[1])["metrics"])[ODD][0][1] == 0.5
+    coordinator.stop()
+    read = EventAccumulator(str(fleet.run_dir / "tensorboard")).Reload()
+    assert {each.value for each in read.Scalars(f"validation/{ODD}")} == {0.5}
+
+
+def test_logged_metrics_come_in_some_rounds_and_an_unknown_rate_or_loss_is_left_out(fleet):
+    fleet.start(TASK).stop()
+    run, first = RunDir(fleet.run_dir), before_any_commit(0.0)
+    run.status_file.unlink()  # as after a kill
+    long_names = {f"{number:02}" + "\N{HONEYBEE}" * 62: 1.0 for number in range(31)}
+    writer = records.TensorBoardWriter(run, first)
+    for n in range(1, 1001):
+        logged = {"often": n} | ({ODD: -n} if n % 333 == 0 else long_names if n == 1000 else {})
+        event = msgspec.structs.replace(first, version=n, step=n, metrics=logged)
+        JsonLines(run.metrics_file).append(event)
+        if n > 995:
+            writer(event)
+    writer.close()
+    curves = dict(dashboard.Series(run).read()["metrics"])
+    assert curves[ODD] == [(333, -333), (666, -666), (999, -999)]
+    assert curves["often"] == [(step, step - 3.5) for step in range(8, 1001, 8)]
+    status = run.last_status()
+    assert status.metrics == {"often": 1000, ODD: -999} | long_names
+    state, results, *_ = formatting.status(status).splitlines()
+    assert state == "failed: step 1000 of 60, version 1000, 0 samples/s" and f"often 1000, {ODD} -999" in results
+    found = samples(dashboard.exposition(status).decode())
+    assert found["swarm_metric", ODD] == -999 and not {("swarm_loss",), ("swarm_learning_rate",)} & found.keys()
+    read = EventAccumulator(str(run.tensorboard)).Reload()
+    assert [(each.step, each.value) for each in read.Scalars(f"training/{ODD}")] == [(999, -999)]
+    assert not {"learning_rate", "loss/training"} & {*read.Tags()["scalars"]}
 
 
 def test_without_tensorboard_the_run_does_not_start(tmp_path, monkeypatch):
