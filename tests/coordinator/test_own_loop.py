@@ -1,0 +1,142 @@
+"""A coordinator with --own-loop: before it has a model, and when it resumes."""
+
+import math
+from queue import SimpleQueue
+
+import msgspec
+import pytest
+import torch
+from torch import nn
+
+import swarm
+from swarm.bus import messages as m
+from swarm.bus.dealer import Dealer, DialTimeouts
+from swarm.bus.keys import JoinString
+from swarm.loop.tensors import ModelTensors
+from swarm.worker.identity import describe_hardware
+from tests import tasks
+from tests.harness import FOREVER, PATIENCE_S, until
+from tests.loop.loops import assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
+from tests.loop.test_models import Assorted, adapted
+
+
+def test_commands_work_before_the_run_has_a_model(shell):
+    coordinator = shell.swarm("coordinator", "--own-loop", "--steps=100", "--run-dir=run")
+    coordinator.says("listening on")
+    status = shell.status()
+    assert (status["state"], status["steps"]) == ("waiting", 100) and "brings the model" in status["waiting_for"]
+    assert "nothing to save" in shell.swarm("save", "run").ends(1)
+    shell.swarm("stop", "run").ends()
+    assert "the model is in" not in coordinator.ends()
+    assert shell.status()["state"] == "stopped" and not (shell.run_dir / "final").exists()
+
+
+def test_a_pause_and_a_follower_wait_for_the_model(fleet):
+    join, model, followed = start(fleet), seeded(mlp, 1), seeded(mlp, 2)
+    fleet.coordinator.pause()
+    assert fleet.coordinator.status().state == "paused"
+    with pytest.raises(swarm.UsageError, match="no worker called"):
+        fleet.coordinator.kick("nobody")
+    following, running = in_thread(next, swarm.follow(followed, join)), in_thread(train, join, model)
+    fleet.coordinator.wait_for_workers(timeout=PATIENCE_S)
+    assert following.result(PATIENCE_S) == 0 and fleet.coordinator.status().state == "paused"
+    assert_holds(followed, model.state_dict())
+    fleet.coordinator.resume()
+    assert finish(fleet, running).state == "finished"
+
+
+def damaged(change):
+    header, payload = ModelTensors(mlp()).offer()
+    offer = msgspec.msgpack.encode(change(msgspec.msgpack.decode(payload[: header.split], type=m.ModelOffer)))
+    return m.Model(len(offer)), offer + payload[header.split :]
+
+
+def not_finite():
+    nn.init.constant_((model := mlp())[0].bias, math.inf)
+    return ModelTensors(model).offer()
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [
+        (None, None),
+        (lambda: (m.Model(3), b"not a model"), "its model cannot be read"),
+        (lambda: (ModelTensors(mlp()).offer()[0], ModelTensors(mlp()).offer()[1][:-9]), "its model cannot be read"),
+        (lambda: damaged(lambda offer: m.ModelOffer(offer.manifest, m.LoopSpec({"a": "b"}, {}))), "cannot be read"),
+        (lambda: damaged(lambda offer: m.ModelOffer(m.Manifest(offer.manifest.tensors, 5), offer.spec)), "it lists"),
+        (not_finite, "its 0.bias is not finite"),
+    ],
+)
+def test_the_next_worker_is_asked_if_the_first_brings_no_usable_model(fleet, answer, reason):
+    join, inbox = start(fleet, steps=8), SimpleQueue()
+    hello = m.Hello("first", 1, describe_hardware(torch.device("cpu"), 1), loop_parameters=1)
+    first = Dealer(JoinString.parse(join), hello, DialTimeouts(PATIENCE_S, 0), inbox.put)
+    try:
+        asked = inbox.get(timeout=PATIENCE_S)
+        assert asked.message == m.ModelWanted()
+        until(lambda: fleet.coordinator.status().waiting_for == "the model of first")
+        second = in_thread(train, join, model := seeded(Assorted))
+        if answer:
+            first.send(asked.connection, *answer())
+            assert reason in inbox.get(timeout=PATIENCE_S).message.reason
+    finally:
+        first.close()
+    finish(fleet, second)
+    assert_holds(model, final_weights(fleet.run_dir))
+
+
+def test_a_model_that_cannot_fit_is_refused_before_it_is_sent(fleet, monkeypatch):
+    monkeypatch.setattr("swarm.host.total_memory", lambda: 1000)
+    with pytest.raises(swarm.UsageError, match="a coordinator for 742 trained parameters needs at least"):
+        swarm.join(start(fleet), mlp())
+
+
+@pytest.mark.parametrize("build", [Assorted, adapted])
+def test_a_stopped_run_resumes_without_a_worker_and_goes_on_with_one(fleet, build):
+    running = in_thread(train, start(fleet, steps=FOREVER), model := seeded(build))
+    fleet.wait_for_step(20)
+    stopped = fleet.coordinator.stop()
+    assert running.result(PATIENCE_S).finished and running.result().progress < 0.01
+    assert_holds(model, final := final_weights(fleet.run_dir))
+
+    (fleet.run_dir / "final" / "model.safetensors").unlink()
+    start(fleet, steps=FOREVER)
+    assert fleet.coordinator.stop().version == stopped.version
+    assert final_weights(fleet.run_dir).keys() == final.keys()
+    assert_holds(model, final_weights(fleet.run_dir))
+
+    join = start(fleet, steps=stopped.step + 20)
+    with pytest.raises(swarm.UsageError, match="not the run's"):
+        swarm.join(join, adapted(base_seed=1))
+    assert finish(fleet, in_thread(train, join, model := seeded(build, 1))).step == stopped.step + 20
+    assert_holds(model, final_weights(fleet.run_dir))
+
+
+def test_a_run_keeps_its_kind(fleet, tmp_path):
+    finish(fleet, in_thread(train, start(fleet, steps=8), mlp()))
+    with pytest.raises(swarm.UsageError, match="it was started with --own-loop"):
+        fleet.start(tasks.regression())
+    with pytest.raises(swarm.UsageError, match="the workers are your scripts"):
+        swarm.train(None, swarm.Config(run_dir=fleet.run_dir))
+    fleet.run_dir = tmp_path / "task"
+    with pytest.raises(swarm.UsageError, match="takes no Task"):
+        fleet.start(tasks.regression(), own_loop=True, lr=None)
+    fleet.train(tasks.regression(), 1, steps=8)
+    with pytest.raises(swarm.UsageError, match="it was started without --own-loop"):
+        start(fleet)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({}, "--own-loop needs --steps"),
+        ({"epochs": 2}, "--own-loop needs --steps"),
+        ({"steps": 1, "mode": "gradient"}, "needs --mode delta"),
+        ({"steps": 1, "lr": 0.1, "data": ["a.txt"]}, "does not take --data, --lr:"),
+        ({"steps": 1, "keep_best": "validation_loss"}, "does not take --keep-best:"),
+        ({"steps": 2**50, "batch_size": 2**50}, "the limit is"),
+    ],
+)
+def test_settings_that_would_be_ignored_are_refused(settings, message):
+    with pytest.raises(swarm.UsageError, match=message):
+        swarm.Config(own_loop=True, **settings)
