@@ -76,7 +76,7 @@ class Coordinator:
 
     def wait_for_workers(self, count: int | None = None, *, timeout: float | None = None) -> None:
         """Block until `count` workers (by default `min_workers`) are ready, or the run is over. Raises TimeoutError."""
-        self._server.wait_for_workers(self._server.state.config.min_workers if count is None else count, timeout)
+        self._server.wait_for_workers(self._server.config.min_workers if count is None else count, timeout)
 
     def pause(self) -> None:
         """Stop updating the model until `resume`. Workers stay connected, and lose no work."""

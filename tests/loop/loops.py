@@ -13,7 +13,7 @@ from tests.harness import PATIENCE_S
 
 CLASSES, FEATURES = 6, 16
 _CENTRES = 2 * torch.randn(CLASSES, FEATURES, generator=torch.Generator().manual_seed(0))
-_BUILDING = threading.Lock()  # threads share torch's generator
+_BUILDING = threading.RLock()  # threads share torch's generator
 
 
 def seeded(build, seed=0):

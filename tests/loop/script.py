@@ -27,7 +27,9 @@ def main(name, kind=""):
     if kind == "ddp":
         trained = nn.parallel.DistributedDataParallel(model)
     if kind == "fsdp":
-        distributed.fsdp.fully_shard(model)
+        from torch.distributed.fsdp import fully_shard
+
+        fully_shard(model)
     optimizer, samples, size = torch.optim.AdamW(model.parameters(), lr=1e-2), 0, 4 + rank
     with swarm.join("run", trained, name=name) as run:
         for batch in loops.batches(run.seed + rank, size):

@@ -11,7 +11,18 @@ from torch import nn
 import swarm
 from tests.harness import FOREVER, PATIENCE_S
 from tests.loop import loops
-from tests.loop.loops import CLASSES, FEATURES, assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
+from tests.loop.loops import (
+    CLASSES,
+    FEATURES,
+    assert_holds,
+    final_weights,
+    finish,
+    in_thread,
+    mlp,
+    seeded,
+    start,
+    train,
+)
 
 
 class Assorted(nn.Module):
@@ -42,7 +53,11 @@ def test_tied_frozen_and_16_bit_weights_and_batch_norm(fleet, dtypes):
     final = final_weights(fleet.run_dir)
     (loaded := Assorted().to(fixed.dtype)).load_state_dict(final)
     assert loops.accuracy(loaded) > 0.95
-    assert loaded.fixed.weight.equal(fixed) and loaded.norm.running_var.min() > 1.2 and loaded.norm.num_batches_tracked > 20
+    assert (
+        loaded.fixed.weight.equal(fixed)
+        and loaded.norm.running_var.min() > 1.2
+        and loaded.norm.num_batches_tracked > 20
+    )
     for model in models:
         assert_holds(model, final)
         assert model.second.weight is model.first.weight and not model.convolution.weight.is_contiguous()
@@ -62,7 +77,10 @@ def test_rounding_to_16_bits_is_not_sent_as_training(fleet):
 
 
 def adapted(base_seed=0, seed=0, dtype=torch.float32):
-    base = seeded(lambda: nn.Sequential(nn.Linear(FEATURES, 4096), nn.ReLU(), nn.Linear(4096, 64), nn.Linear(64, CLASSES)), base_seed)
+    base = seeded(
+        lambda: nn.Sequential(nn.Linear(FEATURES, 4096), nn.ReLU(), nn.Linear(4096, 64), nn.Linear(64, CLASSES)),
+        base_seed,
+    )
     return seeded(lambda: peft.get_peft_model(base.to(dtype), peft.LoraConfig(r=4, target_modules=["3"])), seed)
 
 
@@ -95,7 +113,8 @@ def test_many_frozen_parameters_are_a_base_too(fleet, monkeypatch):
 
 
 def untied():
-    (model := Assorted()).second.weight = nn.Parameter(model.first.weight.clone())
+    model = Assorted()
+    model.second.weight = nn.Parameter(model.first.weight.clone())
     return model
 
 
