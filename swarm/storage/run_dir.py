@@ -108,6 +108,10 @@ class RunDir:
                     f"{self.path} is a checkpoint, not a run directory: name its run and give --step, "
                     "or make a run of it with swarm train --resume-from"
                 )
+            if (self.path / self.best_record.name).is_file():
+                raise UsageError(
+                    f"{self.path} is not a run directory: name the run itself, which uses its best weights"
+                )
             raise UsageError(f"{self.path} is not a run directory: it has no {self.record_file.name}")
         return files.read_json(self.record_file, RunRecord, versioned=True)
 

@@ -165,6 +165,8 @@ def test_a_run_finishes_early_with_its_best_weights_and_stays_finished(fleet, ca
     assert weights.evaluate_run(run, NAME) == pytest.approx(lowest["validation_loss"])
     assert "using the best weights, with closeness" in caplog.text
     assert weights.evaluate_run(run, NAME, summary.step) == pytest.approx(summary.validation_loss)
+    with pytest.raises(swarm.UsageError, match="name the run itself"):
+        weights.evaluate_run(RunDir(run.best_model.parent), NAME)
 
     assert fleet.start(TASK, **settings).wait().step == summary.step
     assert "this run has finished early" in caplog.text
