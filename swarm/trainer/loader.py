@@ -5,7 +5,8 @@ voided lease, costs time but never changes a batch. The processes return samples
 shrink at any time, and even a lease of one micro-batch is spread over all of them.
 
 A DataLoader is a pipeline of fixed depth: taking one result out asks its sampler for one more chunk of indices. Here
-the sampler must never block or end, so it gives empty chunks while nothing more is expected.
+the sampler must never block or end, so it gives empty chunks while nothing more is expected. A thread takes
+the results out, since that costs round trips to each process, and the device would be idle during them.
 """
 
 import logging
@@ -23,6 +24,7 @@ import traceback
 from collections import deque
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import repeat
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -37,7 +39,7 @@ from swarm.trainer.packed_samples import PackedSamples
 
 log = logging.getLogger(__name__)
 
-_PREFETCHED_PASSES = 2
+_PREFETCHED_PASSES = 2  # in the processes, beside the one that is ready
 _EXIT_S = 0.5  # for a process that is in the middle of a chunk when the loader closes
 _FAILED = object()  # in place of a sample that no loader process could deliver
 _starting = threading.Lock()  # or two workers in one process could fork with each other's half-made pipes
@@ -51,7 +53,7 @@ def started(task: Task | None, task_name: str | None, processes: int) -> Iterato
         return
     try:
         with closing(SampleLoader(task.data, task_name, processes)) as loader:
-            loader.wait_until_ready()
+            loader.start()
             yield loader
     except RuntimeError as error:  # torch raises it from a SIGCHLD handler, and so at any place
         if not str(error).startswith("DataLoader worker"):
@@ -68,7 +70,11 @@ class SampleLoader:
     def __init__(self, data: Dataset, task_name: str | None, processes: int) -> None:
         if multiprocessing.current_process().daemon:
             raise UsageError("a daemon process cannot start --loader-workers: start this one with daemon=False")
-        self._data, self._processes, self._chunk_size, self._has_warned = data, processes, 1, False
+        self._data, self._processes, self._has_warned = data, processes, False
+        self._thread = threading.Thread(target=self._keep_receiving, name="swarm-loader", daemon=True)
+        self._changed = threading.Condition()  # guards the six below
+        self._pass_size, self._is_closing = 1, False
+        self._failure: BaseException | None = None
         self._loaded: deque[tuple[int, Any]] = deque()
         self._in_flight: deque[list[int]] = deque()  # a chunk that is no longer wanted is empty here
         self._unasked: deque[int] = deque()
@@ -95,48 +101,82 @@ class SampleLoader:
                 "classes, or give the Task's name, as in 'my_task.py:task'"
             ) from None
 
-    def wait_until_ready(self) -> None:
-        """A new process may take seconds over its imports, which would count as the first lease's training time."""
+    def start(self) -> None:
+        """Waits for the processes, whose imports would otherwise count as the first lease's training time."""
         for _ in range(self._processes):
             self._receive()
+        self._thread.start()
 
     def close(self) -> None:
+        with self._changed:
+            self._is_closing = True
+            self._changed.notify_all()
         self._close.send_bytes(b"")
+        if self._thread.is_alive():
+            self._thread.join(2 * _EXIT_S)  # if its process hung, torch takes some seconds more to tell it
         self._results = iter(())  # a DataLoader's iterator joins its processes when it is dropped
 
     def expect(self, indices: list[int]) -> None:
         """These samples will be asked for next, in this order. What is under way is kept if they begin with it."""
-        asked = [index for index, _ in self._loaded] + [index for chunk in self._in_flight for index in chunk]
-        if indices[: len(asked)] != asked:
-            asked, self._loaded, self._in_flight = [], deque(), deque([] for _ in self._in_flight)
-        self._unasked = deque(indices[len(asked) :])
+        with self._changed:
+            asked = [index for index, _ in self._loaded] + [index for chunk in self._in_flight for index in chunk]
+            if indices[: len(asked)] != asked:
+                asked, self._loaded, self._in_flight = [], deque(), deque([] for _ in self._in_flight)
+            self._unasked = deque(indices[len(asked) :])
+            self._changed.notify_all()
 
     def set_pass_size(self, samples: int) -> None:
-        """Each pass is spread over all processes."""
-        self._chunk_size = max(1, math.ceil(samples / self._processes))
+        """Each pass is spread over all processes, and the samples of one pass are kept ready."""
+        with self._changed:
+            self._pass_size = samples or self._pass_size
+            self._changed.notify_all()
 
     def load(self, index: int) -> Any:
         """If it is not the next one expected, or its process failed, it is read here, and raises what it raises."""
-        while not self._loaded and (self._unasked or any(self._in_flight)):
-            self._receive()
-        is_expected = self._loaded and self._loaded[0][0] == index
-        sample = self._loaded.popleft()[1] if is_expected else _FAILED
+        with self._changed:
+            self._changed.wait_for(lambda: self._loaded or self._failure or not self._awaits_samples())
+            if self._failure:
+                raise self._failure
+            is_expected = self._loaded and self._loaded[0][0] == index
+            sample = self._loaded.popleft()[1] if is_expected else _FAILED
+            self._changed.notify_all()
         return self._data[index] if sample is _FAILED else sample
 
+    def _awaits_samples(self) -> bool:
+        return bool(self._unasked) or any(self._in_flight)
+
     def _chunks(self) -> Iterator[list[int]]:
+        """The DataLoader's sampler."""
         while True:
-            chunk = [self._unasked.popleft() for _ in range(min(self._chunk_size, len(self._unasked)))]
-            self._in_flight.append(chunk)
+            with self._changed:
+                size = min(math.ceil(self._pass_size / self._processes), len(self._unasked))
+                self._in_flight.append(chunk := [self._unasked.popleft() for _ in range(size)])
             yield chunk
 
+    def _keep_receiving(self) -> None:
+        try:
+            while True:
+                with self._changed:
+                    while not (self._is_closing or (self._awaits_samples() and len(self._loaded) < self._pass_size)):
+                        self._changed.wait()
+                    if self._is_closing:
+                        return
+                self._receive()
+        except BaseException as error:
+            with self._changed:
+                self._failure = error
+                self._changed.notify_all()
+
     def _receive(self) -> None:
-        result, chunk = next(self._results), self._in_flight.popleft()
-        if chunk and isinstance(result, str):
-            level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
-            log.log(level, "a loader process failed, so the worker itself reads such samples: %s", result)
-            self._loaded.extend((index, _FAILED) for index in chunk)
-        elif chunk and isinstance(result, PackedSamples):
-            self._loaded.extend(zip(chunk, result.unpack(), strict=True))
+        result = next(self._results)
+        samples = repeat(_FAILED) if isinstance(result, str) else result.unpack()
+        with self._changed:
+            chunk = self._in_flight.popleft()
+            if chunk and isinstance(result, str):
+                level, self._has_warned = logging.DEBUG if self._has_warned else logging.WARNING, True
+                log.log(level, "a loader process failed, so the worker itself reads such samples: %s", result)
+            self._loaded.extend(zip(chunk, samples, strict=False))
+            self._changed.notify_all()
 
 
 class _ChunkReader(torch.utils.data.Dataset["PackedSamples | str"]):

@@ -212,9 +212,9 @@ def test_closing_ends_a_process_that_hangs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with loader.started(loaded.hanging(), None, 1) as samples:
         samples.expect([0])
-        samples._receive()
         (file,) = until(lambda: list(tmp_path.glob("hanging-*")))
-    assert not psutil.pid_exists(int(file.name.partition("-")[2]))
+        process = psutil.Process(int(file.name.partition("-")[2]))
+    until(lambda: is_gone(process), "the loader process to end")
 
 
 def test_the_option_is_checked_and_the_built_in_task_ignores_it(caplog):
