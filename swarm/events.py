@@ -50,7 +50,7 @@ class CommitEvent(_WithMetrics, frozen=True, kw_only=True):
     seconds: float
     bytes_up: int
     bytes_down: int
-    snapshot_bytes: int  # the part of bytes_down that carried whole weights, as to a joining worker
+    snapshot_bytes: int  # the part of those two that carried whole weights, as to a joining worker
     dense_bytes: int  # what fp32 gradients up and weights down, for every worker at every step, would have taken
     metrics: dict[str, float] = {}  # what workers passed to `JoinedRun.log` during the round, averaged
 

@@ -16,7 +16,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from swarm.bus import wire
-from swarm.bus.messages import MAX_PROBE, URGENT, Chunk, Credit, Frozen, Message, Payload, Ping, Probe, Snapshot
+from swarm.bus.messages import MAX_PROBE, URGENT, Chunk, Credit, Frozen, Message, Model, Payload, Ping, Probe, Snapshot
 from swarm.bus.window import MAX_IN_FLIGHT, MIN_CHUNK, SendWindow
 from swarm.bus.wire import Packet
 from swarm.errors import ProtocolError
@@ -50,7 +50,7 @@ class Delivery(NamedTuple):
 class Traffic:
     sent: int = 0
     received: int = 0
-    snapshots: int = 0  # the bytes of `sent` that were snapshots and frozen parameters
+    snapshots: int = 0  # the bytes that were whole weights: snapshots, frozen parameters and a first worker's model
 
 
 @dataclass
@@ -125,7 +125,9 @@ class Channel:
             return None if isinstance(packet.message, (Ping, Credit)) else Delivery(packet.message)
         self._owed_bytes += len(packet.piece)
         self._owed_packets += 1
-        return self._assemble(packet)
+        if (delivery := self._assemble(packet)) and isinstance(delivery.message, Model):
+            self.traffic.snapshots += len(delivery.payload)
+        return delivery
 
     def tick(self, now: float) -> None:
         if now - self._heard_at > self.timeout_s:

@@ -114,6 +114,8 @@ class LoopWorker:
         if client.local is None:
             raise SwarmError("the run ended before this worker had joined it")
         if isinstance(client.ending, m.Ended):
+            if client.stamp is None:
+                raise SwarmError("the final weights arrived damaged: load the run's final/model.safetensors")
             self.progress = 1.0 if client.ending.is_complete else self.progress
             self._reset_to_replica()  # which now holds the final weights
         client.local.copy.write_back()

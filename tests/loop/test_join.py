@@ -54,6 +54,7 @@ def test_the_first_worker_brings_the_weights_and_all_end_with_the_final_ones(fle
     summary = finish(fleet, running)
     assert (summary.state, summary.step, summary.samples) == ("finished", 120, 120 * 12)
     assert adopted == sorted(adopted) and adopted[0] < 0.1 and adopted[-2] > 0.8 and adopted[-1] == 1
+    assert 4 <= summary.snapshot_bytes / (4 * summary.parameters) < 5  # up once, down to the second, and twice final
     assert run.seed != running.result().seed
     for model in (first, second):
         assert_holds(model, final_weights(fleet.run_dir))

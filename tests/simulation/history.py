@@ -116,14 +116,18 @@ def finish(world, bad_contributions):
         assert bad_contributions >= 3, (
             f"the run failed after only {bad_contributions} bad contributions: {world.ended.failure}"
         )
+    elif world.rules.own_loop:
+        assert len(world.coordinator.model) >= world.rules.total_samples
     else:
         assert sorted(world.coordinator.model) == list(range(world.rules.total_samples))
 
 
-def play(seed):
+def play(seed, own_loop=False):
     """Raises if a promise is broken. Each history has only some kinds of fault, so that rare mixtures come up."""
     rng = random.Random(seed)
     rules, kinds = random_rules(rng), rng.sample(sorted(FAULTS), rng.randint(1, 7))
+    if own_loop:
+        rules |= {"mode": "delta", "own_loop": True, "total_samples": 3 * rules["total_samples"]}
     wrong_from_the_start = "wrong" in kinds and rng.random() < 0.3
     if wrong_from_the_start:  # flagging a worker and clearing it take a dozen rounds
         rules["total_samples"] *= 4

@@ -2,6 +2,7 @@
 
 Training on a position adds it to the bag. A contribution is what the worker's bag has beyond the replica's, and a
 commit is the sum of a round's. If anything is credited twice, subtracted twice or left in by mistake, a bag shows it.
+An own loop trains on samples of its own instead of its leases' positions, and each of those has a number of its own.
 """
 
 import zlib
@@ -55,6 +56,8 @@ class CoordinatorNode:
             self.model += decode(payload)[0]
             commit_log.append(commit, payload, 0.0)
         committed = Positions.of((p, p + 1) for p in self.model)
+        if rules.own_loop:
+            committed = Positions.of([(0, min(len(self.model), rules.total_samples))])
         self.core = CoordinatorStateMachine(rules, incarnation, committed, commit_log)
         self.merged, self.snapshot, self.ended = [], None, None
         self.scales = []  # of every contribution that was merged
@@ -95,7 +98,11 @@ class CoordinatorNode:
     def commit(self, closing, now):
         version = len(self.disk.commits)
         positions = sorted(p for some, _ in self.merged for p in some)
-        assert positions == list(closing.positions), "the round holds other work than it is credited with"
+        if self.rules.own_loop:  # only the last round may run past the end
+            is_credited = len(closing.positions) == min(len(positions), self.rules.total_samples - len(self.model))
+        else:
+            is_credited = positions == list(closing.positions)
+        assert is_credited, "the round holds other work than it is credited with"
         assert not set(positions) & set(self.model), "a position is credited twice"
         assert not self.core.paused, "a commit during a pause"
         assert 0 < closing.round_fraction <= 1
@@ -116,9 +123,13 @@ class CoordinatorNode:
         ledger = self.core.ledger
         held = [lease.positions for worker in self.core.roster for lease in worker.leases if lease.state == "held"]
         parts = [ledger.committed, ledger.accepted, ledger.free, *held]
+        assert len(ledger.committed) == min(len(self.model), ledger.total)
+        if self.rules.own_loop:  # batches that ran past their leases may have taken what other leases were for
+            count = sum(map(len, parts))
+            assert count == ledger.total or (count > ledger.total and not ledger.free), "samples are lost or made up"
+            return
         assert sum(map(len, parts)) == ledger.total, "positions are lost, or in two places"
         assert Positions.of(r for part in parts for r in part.ranges).ranges == ((0, ledger.total),)
-        assert len(ledger.committed) == len(self.model)
 
 
 class Crash(Exception):
@@ -126,8 +137,9 @@ class Crash(Exception):
 
 
 class WorkerNode:
-    def __init__(self, rules, seeded):
+    def __init__(self, rules, seeded, own_batches=None):
         """A `seeded` worker has built the run's first weights for itself; another has built other ones."""
+        self.own_batches, self.batch = own_batches, None  # an own loop's, and the one under way
         self.rules, self.overlaps, self.send = rules, rules.policy.overlaps, lambda *sent: None
         self.core = w.WorkerStateMachine(rules.policy.overlaps, MODEL, b"", m.Stamp(0, digest([] if seeded else [-1])))
         self.replica = [] if seeded else [-1]
@@ -162,7 +174,7 @@ class WorkerNode:
                 self.ahead = Counter()
                 self.sent = Counter(decode(keeps.payload)[0]) if keeps and keeps.payload != b"garbage" else Counter()
             case w.Train():
-                self.training = action
+                self.training, self.batch = action, self.own_batches and next(self.own_batches)
             case w.Encode(lease, samples, seconds):
                 positions, progress = list(self.ahead.elements()), len(self.replica) / self.rules.total_samples
                 norm = learning.norm(self.lrs if self.overlaps else [1], self.wrong)
@@ -174,7 +186,8 @@ class WorkerNode:
                 if self.next_fault == "garbage":
                     payload, self.next_fault = b"garbage", None
                 loss = learning.loss(positions, progress, self.wrong)
-                return w.Encoded(m.Contribution(lease, samples, samples, loss, seconds, len(payload)), payload)
+                report = m.LoopReport(len(self.lrs), True, None) if self.own_batches else None
+                return w.Encoded(m.Contribution(lease, samples, samples, loss, seconds, len(payload), report), payload)
             case w.Exit():
                 self.exited = True
 
@@ -189,6 +202,8 @@ class WorkerNode:
 
     def step_size(self):
         lease, _, start = self.training
+        if self.batch:
+            return len(self.batch)
         if self.overlaps:
             steps = lease.optimizer_steps
             return (-(-start * steps // lease.samples) + 1) * lease.samples // steps - start
@@ -204,5 +219,5 @@ class WorkerNode:
         if start == 0:
             self.began_at, self.lrs = self.core.stamp.version, []
         self.lrs.append(lease.lr_scale * self.rules.schedule(lease.step + start * lease.steps // lease.samples))
-        self.ahead.update(list(Positions(lease.positions))[start : start + size])
+        self.ahead.update(self.batch or list(Positions(lease.positions))[start : start + size])
         self.dispatch(w.Trained(start + size, seconds))

@@ -78,7 +78,11 @@ class World:
         if sample_s is None:
             sample_s, step_s = self.random.choice(STEP_COSTS)
         machine = Machine(name or f"w{number}", number, sample_s, step_s, self.random.choice([0.001, 0.01, 0.1]))
-        machine.node = WorkerNode(self.rules, seeded=self.random.random() < 0.3)
+        own_batches = None
+        if self.rules.own_loop:
+            size = self.random.choice([1, 2, 3, 16])
+            own_batches = (range(first, first + size) for first in itertools.count(number * 10**6, size))
+        machine.node = WorkerNode(self.rules, self.random.random() < 0.3, own_batches)
         self.machines.append(machine)
         self._dial(machine)
         return machine
@@ -145,7 +149,8 @@ class World:
             return
         connection = machine.connection = Connection(next(self._numbers), machine, self.now)
         self.connections[connection.peer] = connection
-        self._send(connection, "worker", m.Hello(machine.name, machine.instance, HARDWARE), b"")
+        hello = m.Hello(machine.name, machine.instance, HARDWARE, 1 if self.rules.own_loop else None)
+        self._send(connection, "worker", hello, b"")
 
     def _hang_up(self, machine, noticed):
         connection, machine.connection = machine.connection, None

@@ -37,6 +37,14 @@ def test_a_thousand_histories_keep_the_promises(first):
     assert [kind for kind in rare if not seen[kind]] == [], "the histories no longer reach these"
 
 
+def test_own_loops_are_credited_once_for_each_sample_that_they_hand_in():
+    seen = Counter()
+    for seed in range(100):
+        seen += play(seed, own_loop=True).seen
+    assert [kind for kind in ("Void", "missing", "refused", "crash at commit") if not seen[kind]] == []
+    assert not seen["quarantined"]
+
+
 def test_a_seed_replays():
     first, second = play(7), play(7)
     assert (first.now, first.seen, first.disk) == (second.now, second.seen, second.disk)
