@@ -91,7 +91,7 @@ class Server:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.lobby or self.runner.machine.ledger.remaining)
+        return bool(self.lobby or (self.runner.machine.ledger.remaining and not self._validator.is_out_of_patience))
 
     @property
     def has_begun(self) -> bool:
@@ -183,12 +183,12 @@ class Server:
             self._publish()
 
         self.monitors.start(before_any_commit(lr=0.0) if self.lobby else self.state.progress, self.status)
-        if not self.has_work:
-            log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
-        else:
+        if self.has_work:
             if not self.lobby:
                 self.state.recipe.on_training_start()
             self.endpoint.publish()
+        elif not self._validator.is_out_of_patience:  # which has a message of its own
+            log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
         for outdated in (self.run.summary_file, self.run.status_file):  # last, so that a start that fails keeps them
             outdated.unlink(missing_ok=True)
         self._is_open = True

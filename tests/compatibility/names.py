@@ -32,7 +32,9 @@ def call_names(name, call):
     parameters = [each for each in inspect.signature(call).parameters.values() if each.name != "self"]
     yield f"{name}()"
     for index, each in enumerate(parameters):
-        if each.kind is each.VAR_KEYWORD:
+        if each.kind is each.VAR_KEYWORD and each.name != "options":
+            yield f"{name}(**{each.name})"
+        elif each.kind is each.VAR_KEYWORD:
             yield from (f"{name}({option}=)" for option in inspect.signature(Options).parameters)
         else:
             place = "" if each.kind is each.KEYWORD_ONLY else f"{index}: "
@@ -44,7 +46,7 @@ def class_names(name, kind):
         yield from (f"{name} is {base.__name__}" for base in kind.__mro__[1:-3])
         yield name
         return
-    if not issubclass(kind, msgspec.Struct):  # those are only read
+    if not issubclass(kind, msgspec.Struct | swarm.JoinedRun):  # swarm makes those
         yield from call_names(name, kind)
     for member, value in vars(kind).items():
         if not member.startswith("_"):

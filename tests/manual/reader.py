@@ -66,7 +66,8 @@ class Reader:
         _furnish(self._folder)
 
     def follow(self, page):
-        for name, body in (pages.files("docs/own-model.md") | pages.files(page)).items():
+        shared = pages.files("docs/own-model.md") | pages.files("docs/own-loop.md")
+        for name, body in (shared | pages.files(page)).items():
             (self._folder / name).write_text(body, encoding="utf-8")
         todo = [words for words in pages.commands(page) if not " ".join(words).startswith(tuple(NOT_RUN))]
         assert todo
@@ -81,6 +82,8 @@ class Reader:
         elif role(words).startswith("benchmarks."):
             told = self._start([*words, "--help"]).ends()
             assert all(word in told for word in words if word.startswith("--"))
+        elif "--own-loop" in words:
+            self._join(words, later)
         elif role(words) in ("train", "coordinator"):
             self._train(words, later)
         elif role(words) == "worker":
@@ -123,6 +126,18 @@ class Reader:
             each.ends()
         status = json.loads((self._folder / run_dir / "status.json").read_text())
         assert (status["state"], status["step"], len(status["workers"])) == ("finished", steps, max(1, workers))
+
+    def _join(self, words, later):
+        """The scripts that the page starts next are the workers. If there are none, the guide's own script is."""
+        scripts = list(itertools.takewhile(lambda each: each[0] in ("python", "torchrun"), later))
+        del later[: len(scripts)]
+        scripts, run_dir = scripts or [["python", "loop.py"]], self._folder / value(words, "--run-dir", "runs/default")
+        coordinator = self._start([*without(words, "--steps"), "--steps", 20, "--min-workers", len(scripts)])
+        coordinator.says("listening on")
+        shutil.copy(run_dir / "join.txt", self._folder)
+        for each in [*map(self._start, scripts), coordinator]:
+            each.ends()
+        assert json.loads((run_dir / "summary.json").read_text())["state"] == "finished"
 
     def _serve(self, coordinator, run_dir, task):
         coordinator.says("listening on")
