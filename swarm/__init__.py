@@ -1,6 +1,6 @@
 """Train one PyTorch model on whatever machines you have, over whatever network joins them.
 
-These are the public names; every submodule but `parallel` is private. They load on first use, so
+These are the public names; every submodule but `integrations` and `parallel` is private. They load on first use, so
 `import swarm` does not import torch.
 """
 
@@ -8,6 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from swarm import integrations
     from swarm.api.coordinator import Coordinator
     from swarm.api.train import train
     from swarm.bus.messages import Hardware
@@ -48,6 +49,7 @@ __all__ = [
     "WorkerStatus",
     "follow",
     "grpo",
+    "integrations",
     "join",
     "parallel",
     "train",
@@ -72,8 +74,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name == "__version__":
         return import_module("swarm.packages").version()
-    if name == "parallel":
-        return import_module("swarm.parallel")
+    if name in ("integrations", "parallel"):
+        return import_module(f"swarm.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'swarm' has no attribute {name!r}")
     return getattr(import_module(f"swarm.{_HOMES.get(name, 'events')}"), name)

@@ -16,25 +16,38 @@ _EXTRAS = {
     "tokenizers": "hf",
     "huggingface_hub": "hf",
     "peft": "hf",
+    "accelerate": "hf",
+    "lightning": "lightning",
+    "pytorch_lightning": "lightning",
     "pyarrow": "parquet",
     "tensorboard": "tensorboard",
 }
-_PIP_ARGUMENTS = {"hf": "--upgrade transformers peft", "parquet": "pyarrow", "tensorboard": "tensorboard"}
+_PIP_ARGUMENTS = {
+    "hf": "--upgrade transformers peft",  # peft brings accelerate
+    "lightning": "lightning",
+    "parquet": "pyarrow",
+    "tensorboard": "tensorboard",
+}
 # pip enforces an extra's floors only when the extra is named. These two are checked here as well, because older
 # versions load a model without complaint and then compute something else. A test keeps them equal to pyproject.toml's.
 FLOORS = {"transformers": "5.21", "peft": "0.20"}
 
 
 def require(module: str, purpose: str) -> Any:
-    """Import an optional module, or tell the user that `purpose` needs it and how to install it."""
-    package = module.partition(".")[0]
-    if problem := outdated(package):
-        raise UsageError(problem)
-    if _EXTRAS[package] == "hf" and "transformers" not in sys.modules:
+    """`load` for swarm's own use of a package. It also keeps Hugging Face's libraries from running the Hub's code."""
+    if _EXTRAS[module.partition(".")[0]] == "hf" and "transformers" not in sys.modules:
         # If `kernels` is installed, importing some of transformers' models downloads and runs code from the Hub.
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or the caller's own from_pretrained would miss it
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    return load(module, purpose)
+
+
+def load(module: str, purpose: str) -> Any:
+    """Import an optional module as it is, or tell the user that `purpose` needs it and how to install it."""
+    package = module.partition(".")[0]
+    if problem := outdated(package):
+        raise UsageError(problem)
     try:
         import_module(package)
     except ModuleNotFoundError as error:

@@ -20,8 +20,8 @@ def declared() -> dict[str, str]:
 def requirements() -> list[str]:
     pins = (ROOT / "constraints.txt").read_text(encoding="utf-8").splitlines()
     tools = [pin for pin in pins if pin.partition("==")[0] in TOOLS]
-    # datasets only writes the tests' files. It has no pin here, so pip takes the newest that accepts our floors.
-    return [*(f"{name}=={floor}" for name, floor in declared().items()), *tools, "datasets"]
+    # Only the tests use datasets and trl. They have no pins here, so pip takes the newest that accept our floors.
+    return [*(f"{name}=={floor}" for name, floor in declared().items()), *tools, "datasets", "trl"]
 
 
 if __name__ == "__main__":
