@@ -34,7 +34,7 @@ class Task:
     optimizer:  (parameters) -> torch.optim.Optimizer; its learning rates are the peak; warm-up and decay scale them.
     before_lease: (model) -> None; a worker calls it, on each of its ranks, before it starts on a lease: the samples
                 that the coordinator has assigned to it for its next local steps.
-    metrics:    (model, batch) -> {name: mean over the batch}; swarm averages them over the validation data.
+    metrics:    (model, batch) -> {name: mean, or (mean, count)}; swarm averages them over the validation data.
     optimizer_for: (model) -> an optimizer or a list of them, made from `model.named_parameters()`, in place of
                 `optimizer`. It gets a copy of the model whose trained parameters are swarm's fp32 weights.
     """
@@ -46,7 +46,7 @@ class Task:
     collate: Callable[[list[Any]], Any] | None = None
     optimizer: "Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None" = None
     before_lease: Callable[[Any], object] | None = None
-    metrics: "Callable[[Any, Any], Mapping[str, float | torch.Tensor]] | None" = None
+    metrics: "Callable[[Any, Any], Mapping[str, Any]] | None" = None
     optimizer_for: "Callable[[Any], torch.optim.Optimizer | Sequence[torch.optim.Optimizer]] | None" = None
 
     def __post_init__(self) -> None:

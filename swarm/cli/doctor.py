@@ -160,8 +160,9 @@ def _hardware(notes: Notes) -> Hardware | None:
         import torch
 
         from swarm.trainer import hardware
+        from swarm.worker.identity import describe_hardware
 
-        found = hardware.describe(hardware.pick_device(None), hardware.pick_threads(None))
+        found = describe_hardware(hardware.pick_device(None), hardware.pick_threads(None))
     except Exception as error:  # a broken driver raises anything too
         notes.problems.append(f"a worker cannot use its device ({first_line(error)}): start it with --device cpu")
         return None

@@ -30,6 +30,7 @@ from swarm.sync.flat import CPU, FlatModel
 from swarm.trainer import build, hardware, rehearsal
 from swarm.trainer.local_steps import TRAINERS
 from swarm.trainer.micro_batches import MicroBatchRunner
+from swarm.worker.identity import describe_hardware
 from swarm.worker.weights import SYNCS
 
 log = logging.getLogger(__name__)
@@ -167,7 +168,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         steps=steps,
         epochs=steps * config.batch_size / len(job.task.data),
         workers=workers,
-        device=hardware.describe(device, torch.get_num_threads()).description,
+        device=describe_hardware(device, torch.get_num_threads()).description,
         micro_batch=model.micro_batch,
         coordinator_bytes=program_bytes
         + (coordinator_copies + history + bool(config.eval_every)) * size

@@ -86,7 +86,7 @@ def _start(fn: Callable[[int], object], ranks: range, size: int, backend: str) -
             for rank in ranks:  # one call each, or a start that fails would leave the earlier processes out of reach
                 ours, theirs = multiprocessing.Pipe(duplex=False)
                 try:
-                    with _terminal_signals_blocked():
+                    with terminal_signals_blocked():
                         started = start_processes(_rank_main, (fn, theirs, store, rank, size, backend), join=False)  # type: ignore[no-untyped-call]
                 except (pickle.PicklingError, AttributeError, TypeError) as error:
                     message = f"cannot send the work to a new process ({error}): use top-level functions"
@@ -152,7 +152,7 @@ def _nccl_watchdog(children: list[_Child]) -> Iterator[None]:
 
 
 @contextmanager
-def _terminal_signals_blocked() -> Iterator[None]:
+def terminal_signals_blocked() -> Iterator[None]:
     """A child inherits the mask, so no Ctrl-C or hangup ends it during its imports. Here they are only delayed."""
     if sys.platform == "win32":
         yield

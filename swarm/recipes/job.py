@@ -146,6 +146,8 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
         log.warning("ignoring %s: %s", ", ".join(given), reason)
     if field := optimizer_field(job.task):
         log.info("%s's highest learning rate peaks at %g and falls to %g", field, settings.lr, settings.min_lr)
+    if job.task.metrics and job.task.validation is None:
+        log.warning("ignoring Task.metrics: they are taken over Task.validation, and the Task has none")
     # The built-in models always come in training mode, and GRPO switches dropout off by itself.
     if model and job.spec is None and not is_policy(model.module):
         report_training_mode(model.module, enter_training_mode(model.module))

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,10 +10,9 @@ from typing import Literal
 import psutil
 import torch
 
-from swarm.bus.messages import Hardware
-from swarm.codec import backend
 from swarm.errors import UsageError
 from swarm.sync.serialize import DTYPES
+from swarm.worker.identity import usable_cores
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +61,6 @@ def compute_threads(threads: int) -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed))
-
-
 def pick_threads(wanted: int | None, workers: int = 1) -> int:
     cores = min(usable_cores(), torch.get_num_threads())  # the latter respects OMP_NUM_THREADS
     return max(1, cores // max(1, workers)) if wanted is None else wanted
@@ -92,21 +85,6 @@ def return_freed_memory_to_os() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, size in ((_M_MMAP_THRESHOLD, 2**20), (_M_TRIM_THRESHOLD, 2**25)):
             ctypes.CDLL(None).mallopt(setting, size)
-
-
-def describe(device: torch.device, threads: int, ranks: int = 1) -> Hardware:
-    if device.type == "cuda":
-        description, memory = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[1]
-    else:
-        description, memory = f"{platform.machine()} {device.type.upper()}", psutil.virtual_memory().total
-    return Hardware(
-        device=str(device),
-        description=f"{ranks} ranks on {description}" if ranks > 1 else description,
-        cores=usable_cores(),
-        threads=threads,
-        memory_bytes=memory,
-        simd=backend(),
-    )
 
 
 class Precision:

@@ -33,7 +33,7 @@ from torch.utils.data import DataLoader
 
 from swarm.errors import SwarmError, UsageError, first_line
 from swarm.parallel import states
-from swarm.parallel.launch import _terminal_signals_blocked
+from swarm.parallel.launch import terminal_signals_blocked
 from swarm.task import Dataset, Task, load_task
 from swarm.trainer.packed_samples import PackedSamples
 
@@ -93,7 +93,7 @@ class SampleLoader:
             prefetch_factor=_PREFETCHED_PASSES,
         )
         try:
-            with _starting, _terminal_signals_blocked():
+            with _starting, terminal_signals_blocked():
                 self._results: Iterator[PackedSamples | str] = iter(loader)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UsageError(

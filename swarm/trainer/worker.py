@@ -1,9 +1,7 @@
 """`swarm.Worker`: swarm's own training loop, on the sync client. `_train` and `_do` are the worker's round."""
 
 import os
-import re
 import secrets
-import socket
 import time
 from contextlib import nullcontext
 from typing import Any
@@ -13,7 +11,7 @@ from swarm.bus.address import Address
 from swarm.bus.dealer import CONNECT_TIMEOUT_S, DialTimeouts
 from swarm.bus.keys import JoinString, find_join_string
 from swarm.bus.messages import Plan
-from swarm.errors import NonFiniteError, UsageError
+from swarm.errors import NonFiniteError
 from swarm.options import Options, check_above_zero
 from swarm.parallel import states
 from swarm.parallel.group import RankCommands, explaining_lost_ranks
@@ -24,6 +22,7 @@ from swarm.trainer.local_steps import LocalTrainer
 from swarm.trainer.micro_batches import MicroBatchRunner
 from swarm.trainer.ranks import WorkerRanks
 from swarm.worker.client import SyncClient
+from swarm.worker.identity import describe_hardware, worker_name
 from swarm.worker.state_machine import Encode, Train
 
 _LEAVE_S = 20.0  # to send the last contribution; spot machines give 30 s of notice or more
@@ -56,9 +55,7 @@ class Worker:
     ) -> None:
         self._options = Options(**options)
         check_above_zero(connect_timeout=connect_timeout, reconnect_timeout=reconnect_timeout)
-        self.name = _default_name() if name is None else name
-        if objection := m.why_invalid_name(self.name):
-            raise UsageError(objection)
+        self.name = worker_name(name)
         self._join = join
         self._connect = None if connect is None else Address.parse(connect)
         self._timeouts = DialTimeouts(connect_timeout, reconnect_timeout)
@@ -89,7 +86,7 @@ class Worker:
 
     def _join_and_train(self, join_string: JoinString) -> None:
         size = self._commands.group.size if self._commands else 1
-        hello = m.Hello(self.name, secrets.randbits(63), hardware.describe(self._device, self._threads, size))
+        hello = m.Hello(self.name, secrets.randbits(63), describe_hardware(self._device, self._threads, size))
         self._client = SyncClient(join_string, self._timeouts, self._build, hello)
         with self._client as client, explaining_lost_ranks() if self._commands else nullcontext():
             try:
@@ -145,8 +142,3 @@ class Worker:
         if self._commands:
             self._commands.keep_alive()
         return self._leave_by is None
-
-
-def _default_name() -> str:
-    host = re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0]).lstrip("-")[:40]
-    return f"{host or 'worker'}-{secrets.token_hex(4)}"  # long, since a worker of the same name would take over

@@ -108,7 +108,8 @@ def test_a_stopped_run_resumes_without_a_worker_and_goes_on_with_one(fleet, buil
     join = start(fleet, steps=stopped.step + 20)
     with pytest.raises(swarm.UsageError, match="not the run's"):
         swarm.join(join, adapted(base_seed=1))
-    assert finish(fleet, in_thread(train, join, model := seeded(build, 1))).step == stopped.step + 20
+    model = seeded(build, 1)
+    assert finish(fleet, in_thread(train, join, model)).step == stopped.step + 20
     assert_holds(model, final_weights(fleet.run_dir))
 
 

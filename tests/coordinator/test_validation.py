@@ -118,6 +118,11 @@ def test_a_wrong_result_of_the_metrics_is_refused_at_the_start(fleet, result, me
         fleet.start(tasks.regression(metrics=lambda *_: result))
 
 
+def test_metrics_without_validation_data_get_a_warning(fleet, caplog):
+    fleet.start(dataclasses.replace(TASK, validation=None))
+    assert "ignoring Task.metrics" in caplog.text
+
+
 def test_the_start_tries_one_batch_and_leaves_the_model_as_it_was(fleet):
     with pytest.raises(ZeroDivisionError):
         fleet.start(tasks.regression(metrics=lambda *_: 1 / 0))
