@@ -88,7 +88,7 @@ class SwarmCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._fit:
-            self._fit.follow_schedules()
+            self._fit.before_batch()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         if not self._fit:
@@ -139,6 +139,7 @@ class _JoinedFit:
         self._schedules = [RunSchedule(part, each.scheduler, self._length_of(each)) for each in configs]
         self._measured_at = [0] * len(configs)  # each schedule's number of calls
         self._fetcher: Any = None
+        self._fetched_before = 0
         reseed_process(self.run.seed)
         self.reseed_new_loaders()
 
@@ -154,9 +155,14 @@ class _JoinedFit:
             fetcher.teardown()
             iter(fetcher)
 
+    def before_batch(self) -> None:
+        self._fetched_before = self._fetcher.fetched
+        self._follow_schedules()
+
     def after_batch(self, outputs: object, batch: object, index: int) -> None:
-        trainer, count = self._trainer, self._count(batch, index)
-        self._batches += 1
+        batches = max(1, self._fetcher.fetched - self._fetched_before)  # a step with `dataloader_iter` fetches its own
+        trainer, count = self._trainer, sum(self._count(batch, index - back) for back in range(batches))
+        self._batches += batches
         self._samples += count
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if isinstance(loss, Tensor) and loss.numel() == 1:
@@ -171,7 +177,7 @@ class _JoinedFit:
         self.send_metrics()
         self.run.step(self._samples, self._loss_sum / self._loss_samples if self._loss_samples else None)
         self._samples, self._loss_samples, self._loss_sum = 0, 0, 0.0
-        self.follow_schedules()
+        self._follow_schedules()
 
     def send_metrics(self) -> None:
         """Lightning keeps the last value of every name, so only those that it has replaced are new."""
@@ -179,7 +185,7 @@ class _JoinedFit:
         self._part.log({name: value for name, value in logged.items() if value is not self._sent.get(name)})
         self._sent = logged
 
-    def follow_schedules(self) -> None:
+    def _follow_schedules(self) -> None:
         in_use = [config.scheduler for config in self._trainer.lr_scheduler_configs]  # SWA swaps them for its own
         for index, schedule in enumerate(self._schedules):
             if self._is_manual and schedule.calls > self._measured_at[index] and (done := self._own_progress()):

@@ -56,12 +56,12 @@ class SwarmCallback(_transformers.TrainerCallback):  # type: ignore[misc, name-d
         return vars(self) | {"_schedule": None, "_loss": 0.0}
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        _check_not_sharded(_calling_trainer())
+        _check_supported(_calling_trainer())
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         part, trainer, loader = self._part, _calling_trainer(), kwargs["train_dataloader"]
         part.leave(RuntimeError("its trainer started again"))  # if the last training failed where no wrapper saw it
-        _check_not_sharded(trainer)
+        _check_supported(trainer)
         run = part.join(kwargs["model"])
         with part.leaving_on_error():
             self._samples, self._loss = 0, 0.0
@@ -140,8 +140,13 @@ def _calling_trainer() -> Any:
     raise UsageError("this SwarmCallback works only in a transformers.Trainer: in a loop of your own, use swarm.join")
 
 
-def _check_not_sharded(trainer: Any) -> None:
+def _check_supported(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
         refuse_sharding("DeepSpeed")
     if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
         refuse_sharding("FSDP")
+    if "schedule_free" in trainer.args.optim:
+        raise UsageError(
+            "SwarmCallback does not work with a schedule-free optimizer, whose own copy of the weights would undo the "
+            "other workers' updates: choose another `optim`"
+        )

@@ -71,6 +71,11 @@ class Manual(Model):
         return optimizers, [self._scheduler(optimizers[0])] if self._scheduler else []
 
 
+class Fetching(Model):
+    def training_step(self, dataloader_iter):
+        return self.line(torch.cat([next(dataloader_iter)[0] for _ in range(2)]).view(-1, 1) / 100).square().mean()
+
+
 def loader(count=64, **options):
     return DataLoader(range(count), **{"batch_size": 4, "shuffle": "sampler" not in options} | options)
 
@@ -114,8 +119,9 @@ class Items(torch.utils.data.IterableDataset):
         (Model, lambda: DataLoader(Items(), batch_size=4), {"accumulate_grad_batches": 2}),
         (Manual, lambda: loader(19), {}),
         (lambda: Manual(wrapped=False), lambda: loader(19), {}),
+        (Fetching, lambda: loader(19, batch_size=5), {}),
     ],
-    ids=["accumulation", "flattened", "iterable", "two optimizers", "torch's own optimizers"],
+    ids=["accumulation", "flattened", "iterable", "two optimizers", "torch's own optimizers", "dataloader_iter"],
 )
 def test_it_counts_each_sample_once(runs, make, model, data, settings):
     make(runs.start(steps=100), max_epochs=2, **settings).fit(model(), data())
@@ -305,3 +311,8 @@ def test_it_works_in_a_trainer_of_pytorch_lightning(runs, make):
     make(runs.start(steps=4), package=package).fit(model, loader())
     assert len(model.batches) == 4
     runs.assert_final(model.state_dict())
+
+
+def test_it_needs_no_lightning_where_only_pytorch_lightning_is_installed(monkeypatch):
+    monkeypatch.setattr("swarm.packages.installed", {"pytorch-lightning": "2.6"}.get)
+    assert swarm.integrations.lightning._load_lightning().__name__ == "pytorch_lightning"

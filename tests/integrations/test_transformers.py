@@ -211,6 +211,20 @@ def test_an_exception_leaves_the_run_and_a_second_train_joins_again(runs, make, 
     runs.assert_final(trainer.model.state_dict())
 
 
+def test_a_second_train_also_leaves_the_run_after_an_exception_that_the_callback_could_not_see(runs, make):
+    class Failing(transformers.TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            raise ValueError("no account")
+
+    (trainer := make(runs.start(steps=6))).add_callback(Failing)
+    with pytest.raises(ValueError, match="no account"):
+        trainer.train()
+    trainer.remove_callback(Failing)
+    trainer.train()
+    assert "started again" in runs.first_departure()
+    runs.assert_final(trainer.model.state_dict())
+
+
 def test_the_search_for_a_batch_size_leaves_no_worker_behind(runs, make):
     def run_out_of_memory(model):
         if trainer.state.train_batch_size > 2:
@@ -253,6 +267,11 @@ def test_sharding_is_refused_before_the_trainer_dials(make, flag, name):
 
     with pytest.raises(swarm.UsageError, match=f"does not work with {name}.*use DDP"):
         make("join.txt", kind=Sharded)
+
+
+def test_a_schedule_free_optimizer_is_refused(make):
+    with pytest.raises(swarm.UsageError, match="choose another `optim`"):
+        make("join.txt", optim="schedule_free_adamw")
 
 
 def test_a_copy_of_the_callback_can_join(runs, make):
