@@ -57,8 +57,14 @@ class Runs(ExitStack):
         until(lambda: self.coordinator.status().samples >= count, f"{count} samples")
         assert self.coordinator.status().samples == count
 
-    def first_departure(self):
-        return until(lambda: self.left, "a worker to leave")[0].reason
+    def wait_until_deserted(self):
+        """A failing worker's reason is not checked, since the coordinator may see its connection close first."""
+        until(lambda: self.left and self.left[-1].worker_count == 0, "every worker to leave")
+
+    def assert_workers_came_in_turn(self, count):
+        """After the run's end. A worker that had stayed behind would have been there beside the last one."""
+        assert len({event.name for event in self.left[: count - 1]}) == count - 1
+        assert metrics(self.run_dir)[-1]["worker_count"] == 1
 
     def commits(self):
         self.coordinator.stop()

@@ -256,6 +256,7 @@ def test_a_schedule_of_unknown_length_follows_the_trainer_with_a_warning(runs, m
 def test_an_exception_leaves_the_run_and_a_checkpoint_resumes_in_it(runs, make, tmp_path):
     def fail(trainer, *arguments):
         if trainer.global_step == 5:
+            runs.has_samples(16)
             raise ValueError("a bad batch")
 
     def linear(optimizer):
@@ -265,8 +266,7 @@ def test_an_exception_leaves_the_run_and_a_checkpoint_resumes_in_it(runs, make, 
     with pytest.raises(ValueError, match="a bad batch"):
         failing = [saving, LambdaCallback(on_train_batch_start=fail)]
         make(join, failing, enable_checkpointing=True).fit(Model(linear), loader(16))
-    assert "a bad batch" in runs.first_departure()
-    runs.has_samples(16)
+    runs.wait_until_deserted()
     runs.advance(Model(), samples=24)
     make(join).fit(model := Model(linear), loader(16), ckpt_path=saving.best_model_path)
     assert model.rates == pytest.approx([0.1 * left / 20 for left in range(10, 0, -1)])

@@ -206,7 +206,7 @@ def test_an_exception_leaves_the_run_and_a_second_train_joins_again(runs, make, 
     trainer.model.fault = lambda model: fail("training" if model.training else "evaluation")
     with pytest.raises(ValueError, match="a bad batch"):
         trainer.train()
-    assert "a bad batch" in runs.first_departure()
+    runs.wait_until_deserted()
     trainer.train()
     runs.assert_final(trainer.model.state_dict())
 
@@ -221,8 +221,8 @@ def test_a_second_train_also_leaves_the_run_after_an_exception_that_the_callback
         trainer.train()
     trainer.remove_callback(Failing)
     trainer.train()
-    assert "started again" in runs.first_departure()
     runs.assert_final(trainer.model.state_dict())
+    runs.assert_workers_came_in_turn(2)
 
 
 def test_the_search_for_a_batch_size_leaves_no_worker_behind(runs, make):
@@ -234,7 +234,7 @@ def test_the_search_for_a_batch_size_leaves_no_worker_behind(runs, make):
     trainer.model.fault = run_out_of_memory
     assert trainer.train().global_step == 12
     runs.assert_final(trainer.model.state_dict())
-    assert sum("out of memory" in event.reason for event in runs.left) == 2
+    runs.assert_workers_came_in_turn(3)
 
 
 def test_a_resumed_trainer_takes_the_runs_weights_and_schedule_and_its_own_dropout(runs, make, tmp_path):
