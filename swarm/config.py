@@ -150,7 +150,7 @@ class Config:
     lr: Positive | None = option(
         None,
         "X",
-        "the peak learning rate, unless the Task's optimizer sets it (1e-3; fine-tuning 5e-5, with LoRA 3e-4)",
+        "the peak learning rate, unless the Task sets it (1e-3; fine-tuning 5e-5, with LoRA 3e-4)",
     )
     min_lr: NonNegative | None = option(None, "X", "the learning rate after the cosine decay (a tenth of the peak)")
     warmup_steps: Natural | None = option(None, "N", "steps of linear warm-up (a tenth of the run, up to 100)")
