@@ -1,9 +1,10 @@
 """Plain training loops with `swarm.join`, beside swarm's own trainer: validation loss, bytes, and the cost of `step`.
 
 Each loop takes an equal part of the job's batch, and has what users bring: AdamW with beta1 = 0.9, and the job's
-learning rate, whatever the number of workers.
+learning rate, whatever the number of workers. Each shuffles all of the data with `run.seed`.
 """
 
+import itertools
 import json
 import statistics
 import sys
@@ -38,9 +39,10 @@ def _loop(join: str, settings: dict[str, Any], batch_size: int, times: Path) -> 
     training_s, swarm_s = [], []
     with swarm.join(join, model) as run:
         torch.manual_seed(run.seed)
+        order = itertools.chain.from_iterable(torch.randperm(len(task.data)).tolist() for _ in itertools.count())
         while not run.finished:
             began_at = time.thread_time()
-            samples = [task.data[index] for index in torch.randint(len(task.data), (batch_size,)).tolist()]
+            samples = [task.data[index] for index in itertools.islice(order, batch_size)]
             loss, _ = task.loss(model, (task.collate or torch.stack)(samples))
             optimizer.zero_grad()
             loss.backward()

@@ -149,6 +149,11 @@ class Dealer(SocketThread):
 
         self._post(put)
 
+    def wait_for_last_message(self, timeout_s: float) -> None:
+        """Until the coordinator has ended the connection. Closing it first could discard what was just sent."""
+        if self._channel:
+            self._thread.join(timeout_s)
+
     def _serve(self, readable: Container[object], now: float) -> None:
         if self._sockets is None:
             return

@@ -13,13 +13,14 @@ from swarm import codec
 from swarm.codec import CodecSpec
 from swarm.config import Config, codecs
 from swarm.coordinator.core.events import CloseRound
+from swarm.coordinator.core.shares import fleet_lr_scale
 from swarm.coordinator.recipe import Recipe
 from swarm.coordinator.sharded import OptimizerCapture, OptimizerRanks, ShardedOptimizer
 from swarm.errors import NonFiniteError
 from swarm.optim import inner
 from swarm.optim.gradient import OffloadedVector, StepGradient, l2_norm
 from swarm.optim.inner import OptimizerFactory, StepArgs
-from swarm.optim.outer import Momentum, OuterOptimizer, TensorStep, residual_decay
+from swarm.optim.outer import Momentum, OuterOptimizer, TensorStep, own_loop_decay_factor, residual_decay
 from swarm.optim.placement import Placement, choose_placement
 from swarm.optim.shards import OptimizerSpec, StateTree, is_elementwise
 from swarm.storage import tensors
@@ -117,7 +118,12 @@ class DeltaMode(Mode):
         return self._config.outer_lr is None
 
     def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> None:
-        self._outer.step(merged, closing.round_fraction, closing.effective_workers, closing.lag)
+        lr_factor = decay_factor = 1.0
+        if self._config.own_loop:  # swarm cannot lower their learning rate as their number grows, so it lowers its own
+            lr_factor = fleet_lr_scale(min(closing.effective_workers / closing.round_fraction, closing.worker_count))
+            decay_factor = own_loop_decay_factor(step / self._recipe.settings.steps)
+        fraction, workers = closing.round_fraction, closing.effective_workers
+        self._outer.step(merged, fraction, workers, closing.lag, lr_factor, decay_factor)
 
     def reset_optimizer(self) -> None:
         config, (up, down) = self._config, codecs(self._config)

@@ -22,6 +22,7 @@ from swarm.errors import NonFiniteError, SwarmError
 from swarm.loop.flat_copy import LoopModel
 from swarm.loop.means import Mean
 from swarm.loop.tensors import ModelTensors
+from swarm.optim.outer import own_loop_decay_factor
 from swarm.worker.client import SyncClient
 from swarm.worker.identity import describe_hardware
 from swarm.worker.state_machine import Encode, Train
@@ -139,7 +140,8 @@ class LoopWorker:
         copy.read()
         self._send_metrics()
         every_tensor = np.ones(len(copy.trained), dtype=bool)  # which ones got a gradient is the optimizer's business
-        summary = LeaseSummary(work.samples, loss_sum * work.samples / max(1, weight), every_tensor, loop=report)
+        loss_sum, factor = loss_sum * work.samples / max(1, weight), own_loop_decay_factor(self.progress)
+        summary = LeaseSummary(work.samples, loss_sum, every_tensor, loop=report, decay_factor=factor)
         try:
             self._client.contribute(work, summary)
         except NonFiniteError:

@@ -38,6 +38,16 @@ def residual_decay(spec: CodecSpec) -> float:
     return 0.0 if spec.exact else min(_MAX_DECAY, _DECAY_PER_DENSITY * spec.density)
 
 
+def own_loop_decay_factor(progress: float) -> float:
+    """Multiplies the residual decay in a run of own loops: 2 at the start, and 0.5 from a third of the run on.
+
+    swarm's trainer lowers Adam's beta1 to 0.6, but users' optimizers have a momentum of 0.9. With error feedback on
+    top, old gradients then overshoot early in a run, while the loss changes fast. Later a residual stays true for long,
+    and keeping more of it makes up for the smaller outer learning rate that such smooth deltas get.
+    """
+    return 2 - 1.5 * min(1.0, 3 * progress)
+
+
 def derived_lr(spread: float, effective_workers: float, round_fraction: float, density: float) -> float:
     """The outer learning rate of one tensor, for workers who together trained `round_fraction` of a round.
 
@@ -74,15 +84,24 @@ class OuterOptimizer:
         self._master, self._replica, self._state = master, replica, state
         self._lr, self._momentum, self._density, self._residual_decay = lr, momentum, density, residual_decay
 
-    def step(self, merged: PseudoGradient, round_fraction: float, effective_workers: float, lag: float = 0.0) -> None:
+    def step(
+        self,
+        merged: PseudoGradient,
+        round_fraction: float,
+        effective_workers: float,
+        lag: float = 0.0,
+        lr_factor: float = 1.0,
+        decay_factor: float = 1.0,
+    ) -> None:
         """Move the master weights by `round_fraction` of a full round's step, and leave `merged` zero.
 
         `lag` is the fraction of their lease that the workers trained before the previous commit reached them. That
-        delay acts as momentum does, so with a derived learning rate the momentum is lowered by it.
+        delay acts as momentum does, so with a derived learning rate the momentum is lowered by it. The factors multiply a
+        derived learning rate and the residual decay.
         """
         momentum = self._momentum if self._lr else self._momentum * (1 - lag)
         # More momentum than the default lengthens the step by itself, so a derived learning rate is lowered to match.
-        damping = min(1.0, (1 - momentum) / (1 - DEFAULT_OUTER_MOMENTUM * (1 - lag)))
+        damping = lr_factor * min(1.0, (1 - momentum) / (1 - DEFAULT_OUTER_MOMENTUM * (1 - lag)))
         names, layout = list(self._master.trained), self._master.layout
         views = self._master.views(torch.from_numpy(merged.values))
 
@@ -92,7 +111,7 @@ class OuterOptimizer:
                 lr = self._lr or damping * self._derived_lr(merged, index, round_fraction, effective_workers)
                 if self._residual_decay:
                     replica = torch.from_numpy(self._replica[span])
-                    self._master.weights[span].lerp_(replica, round_fraction * self._residual_decay)
+                    self._master.weights[span].lerp_(replica, round_fraction * decay_factor * self._residual_decay)
                 # For a full round: momentum = mu * momentum + lr * g; master += lr * g + mu * momentum
                 gain = round_fraction * lr / merged.weight
                 keep, carried = 1 - round_fraction * (1 - momentum), round_fraction * momentum

@@ -24,12 +24,13 @@ class WeightCodec(ABC):
     In delta mode the weights themselves hold the error-feedback residual: weights - replica is all that is still to be
     sent. After each contribution that gap shrinks by `residual_decay`. Decaying the whole gap is cheapest, but also
     shrinks the part that was just sent. So its commit takes `1 - residual_decay` times the contribution back out.
+    `decay` may therefore change only while no contribution is unanswered.
     """
 
     _residual: Tensor | None = None  # gradient mode's
 
     def __init__(self, model: FlatModel, replica: Replica, residual_decay: float) -> None:
-        self._model, self._replica, self._decay = model, replica, residual_decay
+        self._model, self._replica, self.decay = model, replica, residual_decay
 
     def load_snapshot(self, payload: Payload) -> None:
         self._replica.load(payload)
@@ -72,12 +73,12 @@ class HostWeightCodec(WeightCodec):
             self._model.push()
         else:
             with self._model.editing() as weights:
-                self._up.add(unanswered, weights, 1 - self._decay)
+                self._up.add(unanswered, weights, 1 - self.decay)
 
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         with self._model.editing() as weights:
             if own_contribution is not None:
-                self._up.add(own_contribution, weights, self._decay - 1)
+                self._up.add(own_contribution, weights, self.decay - 1)
             if self._down.spec.exact:  # the commit is the new replica, not a change to it
                 weights -= self._replica.values
                 self._replica.apply(self._down, commit, split)
@@ -93,8 +94,8 @@ class HostWeightCodec(WeightCodec):
     def encode_delta(self, used: Flags) -> memoryview:
         with self._model.editing() as weights:
             encoded = self._up.encode(weights, minus=self._replica.values, used=used)
-            if self._decay:
-                torch.from_numpy(weights).lerp_(torch.from_numpy(self._replica.values), self._decay)
+            if self.decay:
+                torch.from_numpy(weights).lerp_(torch.from_numpy(self._replica.values), self.decay)
         return encoded
 
     def encode_gradient(self, gradient: Tensor, used: Flags, kept: float) -> memoryview:
@@ -121,13 +122,13 @@ class DeviceWeightCodec(WeightCodec):
     def reset_to_replica(self, unanswered: Payload | None = None) -> None:
         self._model.weights.copy_(self._mirror)
         if unanswered is not None:
-            self._up.add(self._up.upload(unanswered), self._model.weights, 1 - self._decay)
+            self._up.add(self._up.upload(unanswered), self._model.weights, 1 - self.decay)
         self._model.push()
 
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         weights, change = self._model.weights, self._down.upload(commit[:split])
         if own_contribution is not None:
-            self._up.add(self._up.upload(own_contribution), weights, self._decay - 1)
+            self._up.add(self._up.upload(own_contribution), weights, self.decay - 1)
         if self._down.host.spec.exact:
             self._device.accumulate(weights, self._mirror, -1.0)
             self._down.assign(change, self._mirror)
@@ -146,8 +147,8 @@ class DeviceWeightCodec(WeightCodec):
 
     def encode_delta(self, used: Flags) -> memoryview:
         encoded = self._up.encode(self._model.weights, minus=self._mirror, used=used)
-        if self._decay:
-            self._model.weights.lerp_(self._mirror, self._decay)
+        if self.decay:
+            self._model.weights.lerp_(self._mirror, self.decay)
         self._model.push()
         return encoded
 

@@ -35,6 +35,7 @@ Local = TypeVar("Local", bound=LocalModel | nn.Module)
 
 _USAGE_CODES = ("bad_name", "name_taken", "other_model")
 _LOG_EVERY_S = 30.0
+_GOODBYE_S = 2.0
 _KEPT_UNANSWERED = 64  # a verdict is lost with its connection if the worker then needs a snapshot
 
 
@@ -72,11 +73,15 @@ class SyncClient(Generic[Local]):
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """A worker that fails tells the coordinator why."""
-        if self._hello and isinstance(error, ModelChangedError):
-            self._dealer.send(self._connection, m.Leave(str(error), blames_user_code=True))
-        elif self._hello and isinstance(error, Exception):
-            self._dealer.send(self._connection, m.Leave(f"it failed: {error}"))
-        self._dealer.close()
+        try:
+            if self._hello and isinstance(error, Exception):
+                is_blamed = isinstance(error, ModelChangedError)
+                self._dealer.send(
+                    self._connection, m.Leave(str(error) if is_blamed else f"it failed: {error}", is_blamed)
+                )
+                self._dealer.wait_for_last_message(_GOODBYE_S)
+        finally:
+            self._dealer.close()
         self.local = self.sync = None
         self._machine.forget(self._machine.stamp)  # an unanswered contribution may be as large as the model
 

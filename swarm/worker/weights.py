@@ -49,6 +49,7 @@ class LeaseSummary(NamedTuple):
     used: Flags  # which trained tensors got a gradient
     gradient: Tensor | None = None  # in gradient mode, the flat mean
     loop: LoopReport | None = None
+    decay_factor: float = 1.0  # multiplies the plan's residual decay
 
 
 class WeightSync(ABC):
@@ -125,6 +126,7 @@ class DeltaSync(WeightSync):
         self._codec.apply_commit(commit, split, own_contribution)
 
     def _encode(self, summary: LeaseSummary) -> memoryview:
+        self._codec.decay = summary.decay_factor * self._plan.residual_decay
         return self._codec.encode_delta(summary.used)
 
 

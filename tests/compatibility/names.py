@@ -63,6 +63,12 @@ def python_names():
                 yield from call_names(whole, value) if callable(value) else [whole]
 
 
+def callback_names():
+    for library in ("transformers", "lightning"):
+        callback = getattr(swarm.integrations, library).SwarmCallback
+        yield from call_names(f"swarm.integrations.{library}.SwarmCallback", callback)
+
+
 def metric_names():
     yield from (f"/metrics swarm_{name}" for name, _, _ in dashboard._RUN_METRICS)
     yield from (f"/metrics swarm_worker_{name}" for name, _, _ in dashboard._WORKER_METRICS)
@@ -74,7 +80,7 @@ def doctor_names():
 
 
 def names():
-    return {*command_line_names(), *python_names(), *metric_names(), *doctor_names()}
+    return {*command_line_names(), *python_names(), *callback_names(), *metric_names(), *doctor_names()}
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ class OpenRound:
     def _summary(self) -> CloseRound:
         weights = [record.weight or 0.0 for record in self.accepted]
         total = sum(weights)
-        round_fraction = min(1.0, sum(record.work.samples / record.lease.round_size for record in self.accepted))
+        round_fraction = min(1.0, sum(map(self._fraction_of_round, self.accepted)))
         losses = [(record.loss, record.weight) for record in self.accepted if record.weight and record.loss is not None]
         steps = sum(record.header.loop.steps for record in self.accepted if record.header.loop)
         return CloseRound(
@@ -158,6 +158,11 @@ class OpenRound:
             lag=statistics.fmean([record.lag for record in self.accepted], weights) if total else 0.0,
             worker_steps=steps if self._rules.own_loop else None,
         )
+
+    def _fraction_of_round(self, record: ContributionRecord) -> float:
+        """An own loop that ends in mid-lease counts with its whole share, since nobody will repeat its samples."""
+        at_least = record.lease.message.samples if self._rules.own_loop else 0
+        return max(record.work.samples, at_least) / record.lease.round_size
 
     def _record_time(self, worker: WorkerRecord, lease: LeaseRecord, samples: int, seconds: float, now: float) -> None:
         turnaround_s = now - worker.leases.busy_since

@@ -58,7 +58,8 @@ def plan_round(rules: Rules, workers: list[WorkerRecord], steps: int, now: float
                     per_step[index], speed.cost, speed.only_batch, step_s, largest_batch
                 )
         round_s = steps * step_s * rules.batch_size / sum(per_step)  # the others make up for the joiners
-    lr_scale = _lr_scale(per_step, rules.batch_size) if rules.scales_worker_lr else 1.0
+    effective_workers = min(rules.batch_size, sum(per_step) ** 2 / sum(share**2 for share in per_step))
+    lr_scale = fleet_lr_scale(effective_workers) if rules.scales_worker_lr else 1.0
     if round_s and policy.overlaps and rules.quorum is None:
         per_step = _in_phase(workers, per_step, round_s, now)
     at_least_one = [policy.overlaps or worker.speed.measurements < 2 for worker in workers]
@@ -97,10 +98,9 @@ def _lockstep_capacity(cost: StepCost, step_s: float, largest: float) -> float:
     return max(_MIN_SAMPLES, min(fitting, _capacity(cost, step_s, largest)))
 
 
-def _lr_scale(weights: list[float], batch_size: int) -> float:
+def fleet_lr_scale(effective_workers: float) -> float:
     """Adam's learning rate goes with the root of its batch size. A few workers keep it whole: too low costs more."""
-    effective_workers = sum(weights) ** 2 / sum(weight**2 for weight in weights)
-    return min(1.0, math.sqrt(_WORKERS_AT_FULL_LR / min(effective_workers, batch_size)))
+    return math.sqrt(_WORKERS_AT_FULL_LR / max(effective_workers, _WORKERS_AT_FULL_LR))
 
 
 def _in_phase(workers: list[WorkerRecord], weights: list[float], round_s: float, now: float) -> list[float]:
