@@ -96,8 +96,8 @@ class OuterOptimizer:
         """Move the master weights by `round_fraction` of a full round's step, and leave `merged` zero.
 
         `lag` is the fraction of their lease that the workers trained before the previous commit reached them. That
-        delay acts as momentum does, so with a derived learning rate the momentum is lowered by it. The factors multiply a
-        derived learning rate and the residual decay.
+        delay acts as momentum does, so with a derived learning rate the momentum is lowered by it.
+        The two factors multiply a derived learning rate and the residual decay.
         """
         momentum = self._momentum if self._lr else self._momentum * (1 - lag)
         # More momentum than the default lengthens the step by itself, so a derived learning rate is lowered to match.

@@ -71,7 +71,20 @@ def test_a_loop_of_exactly_the_runs_samples_finishes_it_and_every_step_counts(fl
             assert not run.finished
             add(run, model, samples=min(batch, total - done))
     assert (run.finished, run.progress, fleet.finish().samples) == (True, 1, total)
-    assert model["total"].item() == pytest.approx(math.ceil(total / batch), rel=0.01)  # the last round may be short
+    # If batches run past their leases, the last round is short of whole steps, and so is its outer step.
+    assert model["total"].item() == pytest.approx(math.ceil(total / batch), abs=12 / batch if 48 % batch else 0)
+
+
+def test_a_workers_residual_decays_fast_at_first_and_slowly_later(fleet):
+    """A value that is far below its neighbours is never sent, so only the decay changes it."""
+    model, kept = nn.ParameterDict({"w": nn.Parameter(torch.zeros(4096))}), []
+    with swarm.join(start(fleet, steps=40), model) as run:
+        for _ in range(9):
+            model["w"].data[1:] += 1000
+            model["w"].data[0] = 1
+            run.step(48)
+            kept.append(model["w"][0].item())
+    assert kept[0] == pytest.approx(0.6) and kept[-1] == pytest.approx(0.9) and kept == sorted(kept)
 
 
 def test_work_is_weighted_by_samples(fleet):

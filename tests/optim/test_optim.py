@@ -4,9 +4,11 @@ import torch
 
 import swarm
 from swarm.bus.messages import Contribution
+from swarm.coordinator import startup
 from swarm.coordinator.core.events import CloseRound
 from swarm.coordinator.core.ledger import Positions
 from swarm.coordinator.modes import UnshardedOptimizer
+from swarm.coordinator.recipe import Recipe
 from swarm.optim import schedule
 from swarm.optim.gradient import OffloadedVector, StepGradient
 from swarm.optim.inner import InnerOptimizer
@@ -14,6 +16,7 @@ from swarm.optim.outer import OuterOptimizer, derived_lr
 from swarm.optim.shards import OptimizerSpec
 from swarm.recipes.forward import seeded_model
 from swarm.storage import tensors
+from swarm.sync.flat import FlatWeights
 from swarm.sync.merge import PseudoGradient
 from tests import tasks
 from tests.harness import new_state
@@ -104,6 +107,18 @@ def test_the_coordinators_residual_decays_in_proportion_to_the_part_of_a_round()
     start, nothing = model.weights.clone(), np.zeros(model.layout.size, np.float32)
     outer_step(model, None, 0.4, replica=nothing, residual_decay=0.2)(pseudo_gradient(nothing), 0.5, 1)
     torch.testing.assert_close(model.weights, 0.9 * start)
+
+
+@pytest.mark.parametrize(("own_loop", "step", "kept", "lr"), [(0, 0, 0.8, 1), (1, 0, 0.6, 0.5), (1, 50, 0.9, 0.5)])
+def test_own_loops_get_a_decay_by_progress_and_the_fleets_factor_on_the_outer_lr(own_loop, step, kept, lr):
+    """Sixteen workers agree fully on a delta of 1, and the master weights are 10 ahead of the replica."""
+    config = swarm.Config(own_loop=bool(own_loop), steps=100, outer_momentum=0)
+    recipe = Recipe(FlatWeights({"w": torch.nn.Parameter(torch.zeros(4))}), schedule.resolve(config, 100))
+    state = startup.new_state(recipe, config)
+    state.master.weights.fill_(10)
+    merged = PseudoGradient(np.ones(4, np.float32), np.array([4.0]), 1.0, np.ones(1, bool))
+    state.mode.step(merged, CloseRound(Positions(), 1.0, 16.0, None, 16, 16), step)
+    assert state.master.weights.numpy() == pytest.approx(10 * kept + lr)
 
 
 @pytest.mark.parametrize(("lr", "lag", "moved"), [(None, 0, 1.4), (None, 0.5, 1.2), (None, 1, 1), (1, 1, 1.4)])
