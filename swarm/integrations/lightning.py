@@ -78,7 +78,13 @@ class SwarmCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
             log.warning("fast_dev_run is on, so this trainer does not join the run")
             return
         run = self._part.join(pl_module)
-        self._fit = _JoinedFit(self._part, trainer)
+        self._fit, end_fit = _JoinedFit(self._part, trainer), trainer.fit_loop.on_run_end
+
+        def leave_and_end_fit() -> None:
+            self._leave()  # before any `on_train_end`, which may load averaged weights that must not count as training
+            end_fit()
+
+        self._part.replace(trainer.fit_loop, "on_run_end", leave_and_end_fit)
         if run.finished:
             self._stop(trainer)
 
@@ -104,9 +110,6 @@ class SwarmCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         if self._fit:
             self._fit.send_metrics()
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._leave()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._leave(exception)

@@ -316,3 +316,21 @@ def test_it_works_in_a_trainer_of_pytorch_lightning(runs, make):
 def test_it_needs_no_lightning_where_only_pytorch_lightning_is_installed(monkeypatch):
     monkeypatch.setattr("swarm.packages.installed", {"pytorch-lightning": "2.6"}.get)
     assert swarm.integrations.lightning._load_lightning().__name__ == "pytorch_lightning"
+
+
+def test_weights_that_another_callback_loads_after_an_early_stop_are_not_sent_as_training(runs, make):
+    def stop_after_three(trainer, *_):
+        trainer.should_stop = trainer.global_step == 3
+
+    def load_others(trainer, model):  # as WeightAveraging does
+        model.line.bias.data += 100
+
+    def bias_of_run(**hooks):
+        join = runs.start(steps=100, local_steps=5)
+        trainer = make(join, [LambdaCallback(on_train_batch_end=stop_after_three, **hooks)])
+        trainer.fit(Model(), loader(shuffle=False))
+        runs.has_samples(12)
+        with swarm.join(join, model := Model()):
+            return model.line.bias.item()
+
+    assert bias_of_run(on_train_end=load_others) == bias_of_run()
