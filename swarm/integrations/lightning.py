@@ -8,7 +8,8 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -77,7 +78,8 @@ class SwarmCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
         if trainer.fast_dev_run:
             log.warning("fast_dev_run is on, so this trainer does not join the run")
             return
-        run = self._part.join(pl_module)
+        with _unfrozen_for_fine_tuning(trainer):
+            run = self._part.join(pl_module)
         self._fit, end_fit = _JoinedFit(self._part, trainer), trainer.fit_loop.on_run_end
 
         def leave_and_end_fit() -> None:
@@ -122,6 +124,18 @@ class SwarmCallback(_lightning.Callback):  # type: ignore[misc, name-defined]
     def _leave(self, error: BaseException | None = None) -> None:
         self._fit = None
         self._part.leave(error)
+
+
+@contextmanager
+def _unfrozen_for_fine_tuning(trainer: Any) -> Iterator[None]:
+    """A BaseFinetuning callback unfreezes layers later on, and the run trains only what is unfrozen on joining."""
+    unfreezes = any(kind.__name__ == "BaseFinetuning" for each in trainer.callbacks for kind in type(each).__mro__)
+    with ExitStack() as refreezing:
+        for parameter in trainer.lightning_module.parameters() if unfreezes else ():
+            if parameter.is_floating_point():
+                refreezing.callback(parameter.requires_grad_, parameter.requires_grad)
+                parameter.requires_grad_()
+        yield
 
 
 class _JoinedFit:

@@ -7,7 +7,7 @@ import datasets
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -334,3 +334,22 @@ def test_weights_that_another_callback_loads_after_an_early_stop_are_not_sent_as
             return model.line.bias.item()
 
     assert bias_of_run(on_train_end=load_others) == bias_of_run()
+
+
+def test_a_backbone_that_is_unfrozen_later_is_trained_from_then_on(runs, make):
+    class Staged(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.backbone, self.head = nn.Linear(1, 1), nn.Linear(1, 1)
+
+        def training_step(self, batch):
+            seen.append(self.backbone.bias.item())
+            return (self.head(self.backbone(batch.view(-1, 1) / 100)) - 1).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.head.parameters(), 0.1)
+
+    seen = []
+    make(runs.start(steps=12), [BackboneFinetuning(unfreeze_backbone_at_epoch=1)]).fit(model := Staged(), loader(16))
+    runs.assert_final(model.state_dict())
+    assert set(seen[:5]) == {seen[0]} and model.backbone.bias.item() != seen[0]
