@@ -51,8 +51,7 @@ def check_settings(config: Config, metrics: Collection[str] | None) -> None:
     """`metrics` has the names that a validation gives, and is None if there is nothing to validate on."""
     flag, (name, mode) = "--keep-best" if config.keep_best else "--patience", criterion(config)
     if metrics is None:
-        source = "give the Task `validation`, or a language model --validation-data"
-        way_out = "keep the best weights in your own loop" if config.own_loop else source
+        way_out = "give the Task `validation`, or a language model --validation-data"
         raise UsageError(f"{flag} needs validation data, and this run has none: {way_out}; {flag}= switches it off")
     if not config.eval_every:
         raise UsageError(f"{flag} compares validations, and this run has only one, at its end: give --eval-every STEPS")

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from torch import Tensor
 
-from swarm.coordinator.early_stopping import LOSS, EarlyStopping, check_settings, criterion
+from swarm.coordinator.early_stopping import LOSS, EarlyStopping
 from swarm.coordinator.recipe import Validation
 from swarm.coordinator.state import GlobalState
 from swarm.events import CommitEvent, Event, ValidationEvent
@@ -18,17 +18,6 @@ from swarm.storage.run_dir import RunDir
 from swarm.sync import serialize
 
 log = logging.getLogger(__name__)
-
-
-class Trial(threading.Event):
-    """Given to `Validation.score` in place of the event that cancels it, this asks only for the metrics' names.
-
-    The metrics run on one batch, or on as many as it takes for the name `wanted` to appear.
-    """
-
-    def __init__(self, wanted: str) -> None:
-        super().__init__()
-        self.wanted = wanted
 
 
 class Validator:
@@ -45,10 +34,7 @@ class Validator:
         # Built now, while no round's sum or commits take memory: building takes twice the model for a moment.
         self._copy = state.recipe.validation(on_copy=True) if state.config.eval_every else None
         self._step = state.step
-        names, self._early_stopping = self._try_metrics(), None
-        if state.config.keep_best or state.config.patience:
-            check_settings(state.config, names)
-            self._early_stopping = EarlyStopping(state, run)
+        self._early_stopping = EarlyStopping(state, run) if state.config.keep_best or state.config.patience else None
 
     @property
     def is_out_of_patience(self) -> bool:
@@ -77,12 +63,6 @@ class Validator:
 
     def close(self) -> None:
         self._thread.shutdown()
-
-    def _try_metrics(self) -> list[str] | None:
-        """So that a fault in them shows at the start. Returns their names, or None if there is no validation data."""
-        validation = self._copy or self._state.recipe.validation(on_copy=False)
-        scores = validation.score(Trial(criterion(self._state.config)[0])) if validation else None
-        return list(scores.metrics) if scores else None
 
     def _validate_copy(self, copy: Validation, buffers: dict[str, Tensor], progress: CommitEvent) -> None:
         try:

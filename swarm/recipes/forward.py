@@ -19,7 +19,6 @@ from torch.utils.data import default_collate
 
 from swarm.coordinator.early_stopping import LOSS
 from swarm.coordinator.recipe import Scores
-from swarm.coordinator.validation import Trial
 from swarm.errors import UsageError
 from swarm.options import short_repr
 from swarm.recipes.stored import parse_record
@@ -76,8 +75,6 @@ def eval_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[float, 
 def validation_scores(task: Task, model: FlatModel, batch_size: int, cancel: Event | None = None) -> Scores | None:
     """Means over the validation set. None if there is no such set, nothing in it counts, or `cancel` is set."""
     data = task.validation if task.validation is not None else ()
-    if isinstance(cancel, Trial):
-        return _try_metrics(task, model, _batches(data, batch_size), cancel) if len(data) else None
     model.push()
     model.module.eval()
     sums: dict[str, tuple[float, float]] = {}
@@ -98,22 +95,27 @@ def validation_loss(task: Task, model: FlatModel, batch_size: int) -> float | No
     return scores.loss if scores else None
 
 
-def _try_metrics(task: Task, model: FlatModel, batches: Iterator[list[Any]], trial: Trial) -> Scores:
-    """Only the names of the result mean anything. The model's modes and buffers, and torch's generator, stay as is."""
-    names: dict[str, float] = {}
+def metric_names(task: Task, model: FlatModel, batch_size: int, wanted: str) -> list[str] | None:
+    """Runs the metrics on one batch, or on as many as it takes for `wanted` to appear. None without validation data.
+
+    The model's modes and buffers, and torch's generator, stay as they are.
+    """
+    if task.validation is None or not len(task.validation):
+        return None
     if task.metrics is None:
-        return Scores(math.nan, names)
+        return []
+    names: dict[str, object] = {}
     modes, buffers = {each: each.training for each in model.module.modules()}, serialize.host_copy(model.buffers())
     model.module.eval()
     with torch.random.fork_rng(devices=[]):
-        for samples in batches:
-            names |= dict.fromkeys(_batch_metrics(task, model, samples), math.nan)
-            if trial.wanted in (LOSS, *names):
+        for samples in _batches(task.validation, batch_size):
+            names |= _batch_metrics(task, model, samples)
+            if wanted in (LOSS, *names):
                 break
     model.set_buffers(buffers)
     for module, was_training in modes.items():
         module.training = was_training
-    return Scores(math.nan, names)
+    return list(names)
 
 
 def _batch_metrics(task: Task, model: FlatModel, samples: list[Any]) -> dict[str, tuple[float, float]]:

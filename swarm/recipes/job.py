@@ -18,10 +18,12 @@ from swarm import host
 from swarm.bus.messages import OptimizerSettings, Ranges
 from swarm.config import OPTIMIZER_SETTINGS, Config, codecs, is_non_default, min_local_steps, peak_lr
 from swarm.coordinator.core.scheduler import MIN_ROUNDS
+from swarm.coordinator.early_stopping import check_settings, criterion
 from swarm.errors import UsageError, first_few
 from swarm.limits import MAX_RUN_SAMPLES
 from swarm.optim import inner, schedule
 from swarm.options import flag
+from swarm.recipes.forward import metric_names
 from swarm.recipes.grpo.policies import is_policy
 from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import INDEX_BYTES
@@ -157,6 +159,13 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
             message = "L-BFGS takes the noise of dropout for curvature, and may diverge: set the rate of %s to 0"
             log.warning(message, first_few(dropouts))
     _warn_if_short(config, settings.steps)
+
+
+def check_validation(job: Job, config: Config, model: FlatModel) -> None:
+    """So that a fault in the metrics, --keep-best or --patience shows at the start, before the settings are saved."""
+    names = metric_names(job.task, model, job.validation_batch_size(config), wanted=criterion(config)[0])
+    if config.keep_best or config.patience:
+        check_settings(config, names)
 
 
 def check_lbfgs(config: Config, task: Task) -> None:

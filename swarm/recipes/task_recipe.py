@@ -13,7 +13,7 @@ from swarm.coordinator.recipe import Recipe, Validation
 from swarm.errors import UsageError
 from swarm.recipes.fingerprint import TaskDescription, fingerprint_task
 from swarm.recipes.forward import seeded_model, validation_scores
-from swarm.recipes.job import Job, check_lbfgs, log_warnings, optimizer_settings
+from swarm.recipes.job import Job, check_lbfgs, check_validation, log_warnings, optimizer_settings
 from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.spec import TextSpec, parse_spec
@@ -81,6 +81,7 @@ class TaskRecipe(Recipe):
 
     def on_weights_loaded(self, run: RunDir, is_new: bool) -> None:
         self.job.check_model(self._model.module)
+        check_validation(self.job, self._config, self._model)
         if is_new or not run.tokenizer.exists():
             for outdated in (files.temporary_path(run.tokenizer), run.tokenizer):  # left by an earlier start
                 shutil.rmtree(outdated, ignore_errors=True)

@@ -18,6 +18,7 @@ from swarm.cli import control, weights
 from swarm.coordinator.early_stopping import EarlyStopping
 from swarm.monitor import formatting
 from swarm.recipes.forward import seeded_model, validation_scores
+from swarm.recipes.inherit import inherit
 from swarm.storage import best, files, tensors
 from swarm.storage.run_dir import RunDir
 from tests import harness, tasks
@@ -146,6 +147,17 @@ def test_the_start_tries_one_batch_and_leaves_the_model_as_it_was(fleet):
 def test_settings_that_cannot_work_are_refused_at_the_start(fleet, task, settings, message):
     with pytest.raises(swarm.UsageError, match=message):
         fleet.start(task, **{"eval_every": 4} | settings)
+
+
+def test_a_refused_setting_is_not_saved_for_the_next_start(fleet):
+    given = {"run_dir": str(fleet.run_dir)}
+    with pytest.raises(swarm.UsageError, match="give --eval-every"):
+        fleet.start(TASK, patience=2)
+    assert inherit(given).patience is None
+    fleet.train(TASK, 1, steps=4, eval_every=4, keep_best="mae")
+    with pytest.raises(swarm.UsageError, match="cannot be 'mea'"):
+        fleet.start(TASK, steps=8, eval_every=4, keep_best="mea")
+    assert (inherit(given).keep_best, inherit(given).steps) == ("mae", 4)
 
 
 @pytest.mark.parametrize(
