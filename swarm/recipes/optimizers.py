@@ -48,6 +48,8 @@ def _from_model(make: Callable[[Any], object], model: FlatModel, parameters: lis
     if [each.shape for each in parameters] != [each.shape for each in model.trained.values()]:
         raise UsageError("Task.model builds another model here than the run's: give the same --task on each node")
     by_name = dict(zip(model.trained, parameters, strict=True))
+    for name, each in by_name.items():  # a model may mark its parameters, as Mamba does with `_no_weight_decay`
+        vars(each).update(vars(model.trained[name]))
     own = {model.aliases.get(name): tensor for name, tensor in named_tensors(model.module).items()}
     optimizers = _as_list(make(_copy_with(model.module, {id(own[name]): each for name, each in by_name.items()})))
     names = {id(each): name for name, each in by_name.items()}

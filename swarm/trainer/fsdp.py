@@ -101,6 +101,8 @@ class ShardedModel(FlatModel):
         self._shard(_own_blocks(self.module), whole, group)
         tensors = named_tensors(self.module)
         self.trained, self.frozen = ({name: tensors[name] for name in each} for each in (whole.trained, whole.frozen))
+        for name, each in self.trained.items():  # the model's own marks, for Task.optimizer_for
+            vars(each).update(vars(whole.trained[name]))
         self._lay_out([_local(each).shape for each in self.trained.values()])
 
     @torch.no_grad()

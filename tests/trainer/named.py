@@ -10,15 +10,21 @@ from tests.trainer import groups
 PEAK = 0.05  # the highest rate in each of these optimizers
 
 
+def marked():
+    model = groups.Stack()
+    model.rare.bias._is_decayed = True
+    return model
+
+
 def by_name(model):
-    """It has the frozen block's parameters too, and goes by shapes that no rank of FSDP has."""
+    """It has the frozen block's parameters too, and goes by a mark, and by shapes that no rank of FSDP has."""
     blocks = {name: p for name, p in model.named_parameters() if name.startswith("blocks.")}
     rest = {name: p for name, p in model.named_parameters() if name not in blocks}
-    square = [(name, p) for name, p in rest.items() if p.shape == (7, 7)]
-    others = [(name, p) for name, p in rest.items() if p.shape != (7, 7)]
+    decayed = {name: p for name, p in rest.items() if p.shape == (7, 7) or hasattr(p, "_is_decayed")}
+    others = [(name, p) for name, p in rest.items() if name not in decayed]
     return [
         torch.optim.Adagrad(blocks.items(), lr=0.02, initial_accumulator_value=0.1),
-        torch.optim.AdamW([{"params": square, "lr": 0.01}, {"params": others, "weight_decay": 0}], lr=PEAK),
+        torch.optim.AdamW([{"params": decayed.items(), "lr": 0.01}, {"params": others, "weight_decay": 0}], lr=PEAK),
     ]
 
 
@@ -29,7 +35,7 @@ def with_muon(model, for_muon=("rare.weight", "idle.weight")):
 
 
 def grouped():
-    return groups.stack(optimizer_for=by_name)
+    return groups.stack(marked, optimizer_for=by_name)
 
 
 def muon():
