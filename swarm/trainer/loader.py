@@ -26,6 +26,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import repeat
 from multiprocessing.connection import wait
+from multiprocessing.util import Finalize
 from typing import Any
 
 import torch
@@ -100,6 +101,8 @@ class SampleLoader:
                 f"Task.data cannot be sent to a loader process ({error}): build it from top-level functions and "
                 "classes, or give the Task's name, as in 'my_task.py:task'"
             ) from None
+        # A worker on a daemon thread is never closed. Python would then send its processes SIGTERM, and wait for ever.
+        self._end_processes = Finalize(None, self._close.send_bytes, (b"",), exitpriority=0)
 
     def start(self) -> None:
         """Waits for the processes, whose imports would otherwise count as the first lease's training time."""
@@ -111,7 +114,7 @@ class SampleLoader:
         with self._changed:
             self._is_closing = True
             self._changed.notify_all()
-        self._close.send_bytes(b"")
+        self._end_processes()
         if self._thread.is_alive():
             self._thread.join(2 * _EXIT_S)  # if its process hung, torch takes some seconds more to tell it
         self._results = iter(())  # a DataLoader's iterator joins its processes when it is dropped

@@ -237,6 +237,13 @@ def test_loader_processes_end_with_a_killed_worker_even_if_they_hang(fleet, shel
 
 
 @pytest.mark.long
+def test_a_script_can_end_while_its_loader_is_open(shell):
+    """As it does with a worker on a daemon thread."""
+    script = "from swarm.trainer.loader import SampleLoader; (loader := SampleLoader([0], None, 1)).start()"
+    assert "Traceback" not in shell.python("-c", script).ends()
+
+
+@pytest.mark.long
 def test_signals_to_all_its_processes_stop_a_worker_in_order(fleet, shell):
     fleet.start(loaded.regression(), steps=FOREVER)
     worker = shell.worker("w", task="tests.trainer.loaded:regression", loader_workers=2)
