@@ -74,12 +74,12 @@ class EarlyStopping:
         self._kept = self._resume_kept(state.stamp.version) if state.config.keep_best else None
         self._patience = self._resume_patience(state.stamp.version)
         self.is_out_of_patience = self._patience.ran_out is not None
-        if self.is_out_of_patience:
+        if ran_out := self._patience.ran_out:
             log.warning(
                 "this run has finished early, since %s had stopped improving. To train on, give a --patience above "
                 "%d, or --patience= for none",
                 self._metric,
-                max(self._config.patience or 0, len(self._patience.misses)),
+                max(ran_out[1], len(self._patience.misses)),
             )
 
     def judge(self, event: ValidationEvent, values: dict[str, float], model: FlatWeights, is_last: bool) -> None:

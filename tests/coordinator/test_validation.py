@@ -245,6 +245,13 @@ def test_patience_counts_on_over_resumes_and_each_version_once(starts, keep_best
     assert starts.start(8, **settings) and not starts.start(8, keep_best="mae")
 
 
+def test_a_finished_run_names_the_patience_that_makes_it_train_on(starts, caplog):
+    starts.start(0, patience=2)
+    assert [starts.validate(*each) for each in [(1, 5), (2, 6), (3, 6), (4, 1)]] == [False, False, True, True]
+    assert starts.start(4, patience=1) and "give a --patience above 2," in caplog.text
+    assert starts.start(4, patience=2) and not starts.start(4, patience=3)
+
+
 def test_best_weights_outlast_the_steps_that_a_crash_undoes(starts):
     starts.start(0, keep_best="mae", patience=1)
     starts.validate(9, 1)
