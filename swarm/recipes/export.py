@@ -1,5 +1,6 @@
 """`swarm export`: a folder that appears whole or not at all, and a Task's model in it by its own `save_pretrained`."""
 
+import dis
 import inspect
 import logging
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import safetensors
@@ -18,13 +20,15 @@ from torch import nn
 from swarm import packages
 from swarm.errors import SwarmError, UsageError, first_few
 from swarm.recipes.fingerprint import data_difference
-from swarm.recipes.forward import trained_model
+from swarm.recipes.forward import seeded_model
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.hub import GENERATION_FILE
 from swarm.recipes.text.models import hf
 from swarm.storage import checkpoints, files
 from swarm.storage.run_dir import CHECKPOINT_RECORD, RunDir
+from swarm.storage.weights import weights_to_use
 from swarm.sync import serialize
+from swarm.sync.flat import FlatModel
 from swarm.task import Task
 
 log = logging.getLogger(__name__)
@@ -34,17 +38,21 @@ _SEARCH_DEPTH = 3  # from `Task.collate` to a function that it calls, and on to 
 
 def export_task(run: RunDir, task: Task, out: Path, merge: bool, step: int | None, dtype: str | None) -> str:
     """Returns what was written, in words."""
-    module: Any = trained_model(task, run, step).module.eval()
-    module = getattr(module, "_orig_mod", module)  # torch.compile's wrapper
+    weights, model = weights_to_use(run, step, parse_record), seeded_model(task, run.record().settings["seed"])
+    module: Any = getattr(model.module, "_orig_mod", model.module)  # torch.compile's wrapper
     _require_save_pretrained(module, run)
+    has_adapter, as_dtype = bool(getattr(module, "peft_config", None)), serialize.DTYPES[dtype] if dtype else None
+    as_built = _untrained_digests(model) if has_adapter and not merge else {}
+    model.load(weights.tensors, weights.source)
+    del weights
+    module.eval()
     _warn_if_other_data(run, task)
     for parameter in module.parameters():  # they are views of one vector, which some writers take for tied weights
         parameter.data = parameter.data.clone()
-    has_adapter, as_dtype = bool(getattr(module, "peft_config", None)), serialize.DTYPES[dtype] if dtype else None
     if has_adapter and merge:
         _require_save_pretrained(module := _merged(module), run)
     elif has_adapter:
-        _check_adapter_is_all(module)
+        _check_adapter_is_all(module, model, as_built)
     tokenizer = _tokenizer(task)
     with writing_folder(out) as folder:
         if has_adapter and not merge:
@@ -84,19 +92,26 @@ def _merged(module: Any) -> Any:
     return hf.merged(module) if has_head else module.merge_and_unload()
 
 
-def _check_adapter_is_all(module: Any) -> None:
-    """peft saves only what it knows of, so a parameter that the Task has unfrozen by itself would be lost."""
+def _untrained_digests(model: FlatModel) -> dict[str, bytes]:
+    return {name: serialize.digest({name: each}) for name, each in model.state().items() if name not in model.trained}
+
+
+def _check_adapter_is_all(module: Any, model: FlatModel, as_built: dict[str, bytes]) -> None:
+    """peft saves only what it knows of. A parameter that the Task has unfrozen by itself would be lost, and so would
+    the statistics of a BatchNorm in the base, or a base that came with --init-from.
+    """
     if any(config.is_prompt_learning for config in module.peft_config.values()):
         return  # peft saves the prompt that these parameters compute
     state_of = partial(packages.require("peft", "swarm export").get_peft_model_state_dict, module)
     saved = {tensor.data_ptr() for name in module.peft_config for tensor in state_of(adapter_name=name).values()}
-    if lost := [
-        name for name, each in module.named_parameters() if each.requires_grad and each.data_ptr() not in saved
-    ]:
-        raise UsageError(
-            f"the run also trained {first_few(lost)}, which an adapter's folder would lack: "
-            "give --merge to write the whole model"
-        )
+    tensors = model.trained | model.frozen | model.buffers()
+    changed = [name for name, digest in _untrained_digests(model).items() if digest != as_built[name]]
+    for verb, names in (("trained", model.trained), ("changed", changed)):
+        if lost := [name for name in names if tensors[name].data_ptr() not in saved]:
+            raise UsageError(
+                f"the run also {verb} {first_few(lost)}, which an adapter's folder would lack: "
+                "give --merge to write the whole model, or train with those layers in peft's modules_to_save"
+            )
 
 
 def _tokenizer(task: Task) -> Any:
@@ -125,11 +140,18 @@ def _used_by(holder: Any) -> list[Any]:
         return [holder.__self__, holder.__func__]
     if inspect.isfunction(holder):
         with suppress(ValueError):  # from a variable that was never assigned
-            variables = inspect.getclosurevars(holder)
-            return [*variables.nonlocals.values(), *variables.globals.values()]
+            nonlocals = [cell.cell_contents for cell in holder.__closure__ or ()]
+            return [*nonlocals, *map(holder.__globals__.get, _global_names(holder.__code__))]
     if inspect.ismodule(holder) or inspect.isclass(holder) or not hasattr(holder, "__dict__"):
         return []
     return [*vars(holder).values(), *(getattr(type(holder), name, None) for name in ("__call__", "__getitem__"))]
+
+
+def _global_names(code: CodeType) -> Iterator[str]:
+    """With those in its comprehensions and inner functions, which `inspect.getclosurevars` leaves out."""
+    yield from (each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL")
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _global_names(inner)
 
 
 def cast(module: Any, dtype: torch.dtype | None, only_trained: bool = False) -> Any:

@@ -21,6 +21,7 @@ from tests.manual.reader import distilbert_on_the_hub
 from tests.processes import ROOT
 
 TOKENS = torch.randint(5, 400, (16, 6), generator=torch.Generator().manual_seed(0))
+TOKENIZER = None  # a test sets it
 CLASSIFIER = transformers.AutoModelForSequenceClassification
 
 
@@ -86,6 +87,23 @@ def test_an_adapter_that_would_lack_trained_weights_is_refused(fleet, base, expo
     assert_same_logits(model, CLASSIFIER.from_pretrained(exported(task, "out", merge=True)))
 
 
+@pytest.mark.parametrize("modules_to_save", [["1"], None])
+def test_an_adapter_must_hold_the_statistics_that_the_run_has_changed(fleet, exported, modules_to_save):
+    def base():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(tasks.WIDTH, 8), torch.nn.BatchNorm1d(8), torch.nn.Linear(8, 1))
+
+    def adapted():
+        return peft.get_peft_model(base(), peft.LoraConfig(r=2, target_modules=["0"], modules_to_save=modules_to_save))
+
+    model, inputs = trained(fleet, task := tasks.regression(adapted)), torch.ones(2, tasks.WIDTH)
+    if modules_to_save:
+        torch.testing.assert_close(peft.PeftModel.from_pretrained(base(), exported(task, "out"))(inputs), model(inputs))
+    else:
+        with pytest.raises(swarm.UsageError, match=r"also changed \S+running_mean.*modules_to_save"):
+            exported(task, "out")
+
+
 class OnTheHub(torch.nn.Sequential, huggingface_hub.PyTorchModelHubMixin):
     def __init__(self):
         super().__init__(*tasks.mlp())
@@ -119,7 +137,7 @@ def test_where_there_is_no_folder_to_write_the_error_leads_to_the_weights(fleet,
     assert not out.exists()
 
 
-def test_the_tokenizer_is_the_one_that_the_task_uses(tmp_path):
+def test_the_tokenizer_is_the_one_that_the_task_uses(tmp_path, monkeypatch):
     tokenizer, other = hf.tokenizer(tmp_path / "one"), hf.tokenizer(tmp_path / "other")
 
     class Texts(list):
@@ -129,7 +147,9 @@ def test_the_tokenizer_is_the_one_that_the_task_uses(tmp_path):
     def found(data=(0,), collate=None):
         return export._tokenizer(swarm.Task(tasks.mlp, data, tasks.squared_error, collate=collate))
 
+    monkeypatch.setitem(globals(), "TOKENIZER", tokenizer)
     for collate in (
+        lambda texts: [TOKENIZER(text) for text in texts],
         lambda texts: tokenizer(texts),
         partial(tokenizer),
         transformers.DataCollatorWithPadding(tokenizer),
