@@ -9,9 +9,11 @@ the model learns which package of Python's standard library a docstring comes fr
 
 import ast
 import csv
+import io
 import os
 import random
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 import torch
@@ -20,18 +22,42 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import swarm
 
 MODEL = "distilbert/distilbert-base-uncased"
-MAX_TOKENS = 24  # enough for a docstring's first line; raise it for longer texts, up to 512
+CSV_FILE = os.environ.get("TEXTS_CSV")
+MAX_TOKENS = 512 if CSV_FILE else 24  # longer texts are cut. The model takes 512, and fewer are faster
 VALIDATION_SHARE = 0.15
 
 
 def read_csv(path: str) -> list[tuple[str, str]]:
-    with open(path, newline="", encoding="utf-8-sig") as file:
-        rows = csv.DictReader(file)
-        if not {"text", "label"} <= set(rows.fieldnames or ()):
-            raise swarm.UsageError(f"{path} needs the columns text and label; it has {rows.fieldnames}")
-        found = [(row["text"], row["label"]) for row in rows]
-    if gaps := [number for number, row in enumerate(found, 1) if not all(row)]:
-        raise swarm.UsageError(f"row {gaps[0]} of {path} has no text or no label: fill it in, or remove it")
+    """A UTF-8 file whose first row names the columns. Commas, semicolons or tabs separate them."""
+    try:
+        content = unicodedata.normalize("NFC", Path(path).read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise swarm.UsageError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise swarm.UsageError(f"{path} is not UTF-8 text: save it as CSV UTF-8") from None
+    delimiter = max(",;\t", key=content.lstrip().partition("\n")[0].count)
+    reader = csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        table = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except csv.Error as error:
+        raise swarm.UsageError(f"line {reader.line_num} of {path}: {error}. Check the quotes up to there") from None
+    header = table[0][1] if table else []
+    columns = [name.lower() for name in header]
+    if columns.count("text") != 1 or columns.count("label") != 1:
+        raise swarm.UsageError(f"the first row of {path} must name the columns text and label, once each: {header}")
+    found, spellings = [], {}
+    for line, cells in table:
+        if cells == header:  # files that were joined have it several times
+            continue
+        if any(cells[len(columns) :]):
+            raise swarm.UsageError(f"line {line} of {path} has too many cells: quote a text that has {delimiter!r}")
+        row = dict(zip(columns, cells, strict=False))
+        if not ((text := row.get("text")) and (label := row.get("label"))):
+            raise swarm.UsageError(f"line {line} of {path} has no text or no label: fill it in, or remove it")
+        first = spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+        if label != first:
+            raise swarm.UsageError(f"line {line} of {path} has the label {label!r}, after {first!r}: use one spelling")
+        found.append((text, label))
     return found
 
 
@@ -46,12 +72,11 @@ def docstrings() -> list[tuple[str, str]]:
     return found
 
 
-path = os.environ.get("TEXTS_CSV")
-rows = sorted(set(read_csv(path) if path else docstrings()))  # a repeated row would be in both splits
+rows = sorted(set(read_csv(CSV_FILE) if CSV_FILE else docstrings()))  # a repeated row would be in both splits
 random.Random(0).shuffle(rows)
 labels = sorted({label for _, label in rows})
 if len(labels) < 2:
-    raise swarm.UsageError(f"a classifier needs at least two labels, and {path} has {labels}")
+    raise swarm.UsageError(f"a classifier needs at least two labels, and {CSV_FILE} has {labels}")
 held_out = max(1, round(VALIDATION_SHARE * len(rows)))
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 

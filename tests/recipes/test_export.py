@@ -2,6 +2,7 @@
 
 import csv
 import json
+import runpy
 import sys
 from functools import partial
 
@@ -157,6 +158,48 @@ def test_the_tokenizer_is_the_one_that_the_task_uses(tmp_path, monkeypatch):
         assert found(collate=collate) is tokenizer
     assert found(Texts()) is tokenizer
     assert found() is found(collate=lambda texts: (tokenizer(texts), other(texts))) is None
+
+
+@pytest.fixture
+def example_rows(tmp_path, monkeypatch):
+    """The rows that examples/distilbert.py takes from a file with these bytes."""
+
+    def read(content):
+        (tmp_path / "texts.csv").write_bytes(content)
+        return sorted(runpy.run_path(str(ROOT / "examples/distilbert.py"))["rows"])
+
+    monkeypatch.setenv("TEXTS_CSV", str(tmp_path / "texts.csv"))
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda name: None)
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'text,label\n"fine, thanks",café\nawful,bad\n',
+        "\ufeffText;Label;\r\nfine, thanks;café;\r\n;;\r\nawful;bad;\r\n",
+        "id\tlabel\ttext\n1\tcafé\tfine, thanks\n2\tbad\tawful",
+        '\ntext, label\n "fine, thanks", cafe\u0301 \n  \ntext, label\nawful , bad\n',
+    ],
+)
+def test_the_distilbert_example_reads_a_table_as_people_save_it(example_rows, content):
+    assert example_rows(content.encode()) == [("awful", "bad"), ("fine, thanks", "café")]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"text,label\ncaf\xe9,good\n", "not UTF-8"),
+        (b"Reviews\ntext,label\n", r"first row .* \['Reviews'\]"),
+        (b"text,label\nawful,bad\nfine, thanks,good\n", "line 3 .* too many cells"),
+        (b'text,label\n"awful,bad\n"fine",good\n', "line 3 .* quotes"),
+        (b"text,label\n\nawful\n", "line 3 .* no label"),
+        (b"text,label\nawful,bad\npoor,Bad\n", "line 3 .* 'Bad', after 'bad'"),
+    ],
+)
+def test_the_distilbert_example_names_what_is_wrong_with_a_table(example_rows, content, message):
+    with pytest.raises(swarm.UsageError, match=message):
+        example_rows(content)
 
 
 @pytest.mark.long
