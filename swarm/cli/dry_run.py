@@ -18,7 +18,15 @@ from swarm.coordinator.modes import MODES
 from swarm.monitor import formatting
 from swarm.options import Count, Options, convert
 from swarm.recipes.factory import build_job
-from swarm.recipes.job import Job, check_lbfgs, check_round_memory, counted, log_warnings, optimizer_settings
+from swarm.recipes.job import (
+    Job,
+    check_lbfgs,
+    check_round_memory,
+    check_validation,
+    counted,
+    log_warnings,
+    optimizer_settings,
+)
 from swarm.recipes.stored import parse_record
 from swarm.recipes.task_recipe import InitialWeights, stored_weights
 from swarm.recipes.text.models import hf
@@ -158,6 +166,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     history = 2 * config.lbfgs_history if config.optimizer == "lbfgs" else 0
     kept = config.keep_checkpoints + 1  # and the one being written
     checkpoint = (checkpoint_copies + history) * size + model.frozen_bytes
+    best = 2 * (size + model.frozen_bytes) if config.keep_best else 0  # the old weights stay until the new are written
     every_steps, every_s = checkpoint_interval(config)
     rounds_between = every_steps / round_steps if every_steps else (every_s or 0) / (round_s or _UNTIMED_ROUND_S)
     journal = model.commit_bytes * min(rounds, kept * rounds_between) if MODES[config.mode].is_journalled else 0
@@ -179,7 +188,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         + model.held_frozen_bytes
         + model.hook_bytes
         + max(2 * model.sent_frozen_bytes, _BACKWARD_FACTOR * (model.micro_batch or 0) * model.sample_bytes),
-        disk_bytes=kept * checkpoint + 2 * size + model.frozen_bytes + journal,
+        disk_bytes=kept * checkpoint + 2 * size + model.frozen_bytes + journal + best,
         token_bytes=job.data.nbytes if isinstance(job, TextJob) and config.data else 0,
         worker_cache_bytes=model.sent_frozen_bytes,
         join_bytes=size + model.buffer_bytes + model.sent_frozen_bytes,
@@ -263,6 +272,8 @@ def _check_settings(job: Job, config: Config, model: FlatModel | None) -> Optimi
     is_resumed = RunDir(config.run_dir).record_file.exists() or bool(config.resume_from)
     settings = optimizer_settings(job, config, model, is_resumed)
     log_warnings(job, config, model, settings)
+    if model:
+        check_validation(job, config, model)
     return settings
 
 

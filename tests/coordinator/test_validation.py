@@ -24,6 +24,7 @@ from swarm.storage.run_dir import RunDir
 from tests import harness, tasks
 from tests.harness import FOREVER, until
 from tests.processes import TINY_GPT
+from tests.trainer.test_plain_loop import dry_run  # noqa: F401
 
 NAME = "tests.coordinator.test_validation:TASK"
 
@@ -144,9 +145,15 @@ def test_the_start_tries_one_batch_and_leaves_the_model_as_it_was(fleet):
         (TASK, {"keep_best": "mae:high"}, "write mae:max or mae:min, not :high"),
     ],
 )
-def test_settings_that_cannot_work_are_refused_at_the_start(fleet, task, settings, message):
-    with pytest.raises(swarm.UsageError, match=message):
-        fleet.start(task, **{"eval_every": 4} | settings)
+def test_settings_that_cannot_work_are_refused_at_the_start(fleet, dry_run, task, settings, message):  # noqa: F811
+    for start in (dry_run, fleet.start):
+        with pytest.raises(swarm.UsageError, match=message):
+            start(task, **{"eval_every": 4} | settings)
+
+
+def test_a_dry_run_counts_the_disk_for_the_best_weights(dry_run):  # noqa: F811
+    plain, keeping = dry_run(TASK, mode="gradient"), dry_run(TASK, mode="gradient", eval_every=4, keep_best="mae")
+    assert keeping.disk_bytes - plain.disk_bytes == 2 * 4 * plain.trained
 
 
 def test_a_refused_setting_is_not_saved_for_the_next_start(fleet):
