@@ -16,18 +16,20 @@ from torch import Tensor
 
 from swarm.bus.messages import Plan
 from swarm.loop.tensors import ModelTensors
-from swarm.sync.flat import CPU, FlatModel, FlatWeights
+from swarm.sync.flat import CPU, FlatModel
 from swarm.worker.weights import LocalModel
 
 _GPU_SHARE = 0.1  # of a GPU's memory that the vector and the replica may take; the user's script needs the rest
 
 
 class FlatCopy(FlatModel):
-    _takes_over_memory = False
-
+    @torch.no_grad()
     def __init__(self, tensors: ModelTensors, plan: Plan) -> None:
-        self.module, self._tensors = tensors.module, tensors
-        FlatWeights.__init__(self, tensors.trained | tensors.frozen, _home(tensors))
+        self.module, self._tensors, self.device = tensors.module, tensors, _home(tensors)
+        self.trained, self.frozen = tensors.trained, tensors.frozen  # as on joining, whatever the user has frozen since
+        self._lay_out([each.shape for each in self.trained.values()])
+        for own, view in zip(self.trained.values(), self.parameters, strict=True):
+            view.copy_(own)
         self._buffer_dtypes = {spec.name: spec.dtype for spec in plan.manifest.tensors if spec.role == "buffer"}
         self._is_read = self._is_unwritten = False
         self.has_changed_model = False  # for the worker's other ranks; the caller clears it

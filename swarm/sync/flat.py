@@ -27,7 +27,6 @@ class FlatWeights:
     """
 
     _built_as: Mapping[str, torch.dtype] = MappingProxyType({})  # the original dtypes of frozen matrices that were cast
-    _takes_over_memory = True  # if not, no parameter becomes a view
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> None:
         """`tensors` is as `state_dict(keep_vars=True)` gives it: whatever is not an nn.Parameter is a buffer."""
@@ -45,7 +44,7 @@ class FlatWeights:
         with torch.no_grad():
             for own, view in zip(self.trained.values(), self.parameters, strict=True):
                 view.copy_(own)
-                if self._takes_over_memory and own.dtype == torch.float32 and own.is_contiguous():
+                if own.dtype == torch.float32 and own.is_contiguous():
                     own.data = view.data
 
     def _lay_out(self, shapes: list[torch.Size]) -> None:

@@ -17,6 +17,7 @@ from swarm.worker.identity import describe_hardware
 from tests import tasks
 from tests.harness import FOREVER, PATIENCE_S, until
 from tests.loop.loops import assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
+from tests.loop.test_join import PLAIN_MEAN, add
 from tests.loop.test_models import Assorted, adapted
 
 
@@ -111,6 +112,26 @@ def test_a_stopped_run_resumes_without_a_worker_and_goes_on_with_one(fleet, buil
     model = seeded(build, 1)
     assert finish(fleet, in_thread(train, join, model)).step == stopped.step + 20
     assert_holds(model, final_weights(fleet.run_dir))
+
+
+def crash(fleet):
+    """Ends the coordinator without a word to its workers."""
+    fleet.coordinator._server.endpoint.router.close()
+    fleet.coordinator._server.runner.machine.roster.by_peer.clear()
+    fleet.coordinator.stop()
+
+
+def test_a_loop_with_a_layer_frozen_for_now_goes_on_when_the_coordinator_returns_with_other_settings(fleet):
+    model = nn.ParameterDict({name: nn.Parameter(torch.zeros(1)) for name in ("resting", "total")})
+    with swarm.join(start(fleet, steps=FOREVER, **PLAIN_MEAN), model) as run:
+        model["resting"].requires_grad_(False)
+        add(run, model, samples=48)
+        fleet.wait_for_step(4)
+        crash(fleet)
+        start(fleet, steps=8, **PLAIN_MEAN)
+        while not run.finished:
+            add(run, model, samples=48)
+    assert (model["resting"].item(), model["total"].item(), fleet.finish().step) == (0, 2, 8)
 
 
 def test_a_run_keeps_its_kind(fleet, tmp_path):
