@@ -31,6 +31,7 @@ class FlatCopy(FlatModel):
         for own, view in zip(self.trained.values(), self.parameters, strict=True):
             view.copy_(own)
         self._buffer_dtypes = {spec.name: spec.dtype for spec in plan.manifest.tensors if spec.role == "buffer"}
+        self._given_buffers: dict[str, Tensor] = {}  # the run's, as last written to the model
         self._is_read = self._is_unwritten = False
         self.has_changed_model = False  # for the worker's other ranks; the caller clears it
 
@@ -56,13 +57,17 @@ class FlatCopy(FlatModel):
         self._is_read = self._is_unwritten = False
 
     def buffers(self) -> dict[str, Tensor]:
-        """In the run's dtypes."""
-        return {
-            name: own.to(getattr(torch, self._buffer_dtypes[name])) for name, own in self._tensors.buffers().items()
-        }
+        """In the run's dtypes. One that the model has only rounded counts as unchanged."""
+        buffers = self._tensors.buffers()
+        for name, own in buffers.items():
+            if own.dtype != (dtype := getattr(torch, self._buffer_dtypes[name])):
+                given = self._given_buffers.get(name)
+                buffers[name] = given if given is not None and given.to(own).equal(own) else own.to(dtype)
+        return buffers
 
     @torch.no_grad()
     def set_buffers(self, values: Mapping[str, Tensor]) -> None:
+        self._given_buffers = dict(values)
         for name, buffer in self._tensors.buffers().items():
             buffer.copy_(values[name])
             self.has_changed_model = True

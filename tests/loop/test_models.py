@@ -67,13 +67,22 @@ def test_rounding_to_16_bits_is_not_sent_as_training(fleet):
     """An fp32 worker sets a weight that bf16 cannot hold, and a bf16 worker that trains nothing must leave it so."""
     exact = {"up_codec": "none", "down_codec": "none", "outer_lr": 1.0, "outer_momentum": 0.0}
     join, weight = start(fleet, **exact), 1 + 2**-10
-    with swarm.join(join, nn.ParameterDict({"w": nn.Parameter(torch.tensor([weight]))})):
+
+    def build(value):
+        model = nn.ParameterDict({"w": nn.Parameter(torch.tensor([value]))})
+        for name in ("constant", "statistic"):
+            model.register_buffer(name, torch.tensor([value]))
+        return model
+
+    with swarm.join(join, build(weight)):
         pass
-    with swarm.join(join, nn.ParameterDict({"w": nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))})) as run:
+    with swarm.join(join, model := build(0.0).bfloat16()) as run:
         while not run.finished:
+            model.statistic.fill_(3)
             run.step(12)
     fleet.finish()
-    assert final_weights(fleet.run_dir)["w"].item() == weight
+    final = {name: each.item() for name, each in final_weights(fleet.run_dir).items()}
+    assert final == {"w": weight, "constant": weight, "statistic": 3}
 
 
 def adapted(base_seed=0, seed=0, dtype=torch.float32):
