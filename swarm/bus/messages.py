@@ -227,6 +227,7 @@ class Commit(Message, frozen=True):
     version: int
     digest: bytes
     split: int
+    step: Natural = 0  # the run's, after this commit
 
 
 class Lease(Message, frozen=True):

@@ -72,7 +72,7 @@ def commit_round(
     if journal:
         positions, spec = closing.positions.ranges, state.plan.down_codec
         journal.append(Entry(state.progress, positions, spec, len(encoded), parent.digest, state.stamp.digest), payload)
-    return e.RoundCommitted(m.Commit(state.stamp.version, state.stamp.digest, len(encoded)), payload)
+    return e.RoundCommitted(m.Commit(state.stamp.version, state.stamp.digest, len(encoded), state.step), payload)
 
 
 class RoundRunner:

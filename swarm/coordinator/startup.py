@@ -159,7 +159,7 @@ def _replay(state: GlobalState, run: RunDir, journal: Journal) -> CommitLog:
         state.committed |= Positions.of(entry.positions)
         state.progress, state.stamp = entry.progress, Stamp(entry.progress.version, entry.digest)
         if entry.codec == state.plan.down_codec:
-            commit_log.append(Commit(entry.progress.version, entry.digest, entry.split), payload, now=0.0)
+            commit_log.append(Commit(entry.progress.version, entry.digest, entry.split, state.step), payload, now=0.0)
         else:  # workers would decode it with the wrong codec
             commit_log = _empty_commit_log(state)
         if entry.progress.version > written:

@@ -101,7 +101,6 @@ class LoopWorker:
                 wait_s = 0.0
             elif isinstance(work := client.next_work(), Train):
                 self._work = work
-                self._update_progress(work)
             elif work:
                 self._contribute(work)
             else:
@@ -114,6 +113,7 @@ class LoopWorker:
                     )
         if client.local is None:
             raise SwarmError("the run ended before this worker had joined it")
+        self._update_progress()
         if isinstance(client.ending, m.Ended):
             if client.stamp is None:
                 raise SwarmError("the final weights arrived damaged: load the run's final/model.safetensors")
@@ -121,10 +121,13 @@ class LoopWorker:
             self._reset_to_replica()  # which now holds the final weights
         client.local.copy.write_back()
 
-    def _update_progress(self, work: Train) -> None:
-        """A lease is this worker's share of some steps of the run, and the other workers move through them too."""
+    def _update_progress(self) -> None:
+        """A lease is this worker's share of some steps of the run, and the other workers move through them too. If the
+        loop is slow or has paused, the commits are further on."""
         assert self._client.plan is not None
-        step = work.lease.step + work.lease.steps * work.start / work.lease.samples
+        step: float = self._client.step
+        if work := self._work:
+            step = max(step, work.lease.step + work.lease.steps * work.start / work.lease.samples)
         self.progress = max(self.progress, min(1.0, step / self._client.plan.optimization.steps))
 
     def _contribute(self, work: Encode) -> None:

@@ -64,6 +64,7 @@ class SyncClient(Generic[Local]):
         self._machine = sm.WorkerStateMachine(False, b"", b"")  # idle, until the Plan brings the real one
         self.tally = SampleTally(time.monotonic())
         self.has_ended = self._has_caught_up = False
+        self.step = 0  # the run's, at the newest commit that has arrived
         self._connection, self._step_started_at = 0, 0.0
         self._inbox: SimpleQueue[DealerEvent] = SimpleQueue()
         self._dealer = Dealer(join, hello or m.Follow(), timeouts, self._inbox.put, self._heartbeat if hello else None)
@@ -159,6 +160,8 @@ class SyncClient(Generic[Local]):
                 self._has_caught_up |= isinstance(message, m.Resume)
                 if isinstance(message, m.Verdict):
                     self.tally.on_verdict(message, time.monotonic())
+                elif isinstance(message, m.Commit):
+                    self.step = message.step
                 self._dispatch(Delivery(message, payload))
                 if self._hello is None:  # a follower is always idle, and so reports each version at once
                     self._dispatch(sm.Idle(time.monotonic()))
@@ -174,7 +177,7 @@ class SyncClient(Generic[Local]):
             digests = plan.manifest.digest(), sync.frozen_digest
             self._machine = sm.WorkerStateMachine(sync.overlaps, *digests, sync.first_stamp)
             self.plan, self.local, self.sync = plan, local, sync
-            self.tally, self._has_caught_up = SampleTally(time.monotonic()), False
+            self.tally, self._has_caught_up, self.step = SampleTally(time.monotonic()), False, 0
         self._dispatch(sm.Welcomed())
         if self._hello:
             name, own = self._hello.name, self._hello.hardware

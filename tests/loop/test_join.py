@@ -268,6 +268,18 @@ def test_a_loop_that_pauses_to_evaluate_loses_nothing(fleet, caplog):
     assert not any("did not use" in text for text in warnings(caplog))
 
 
+def test_progress_is_the_runs_at_the_first_step_after_a_pause(fleet):
+    """Or a schedule would give the loop's next steps a learning rate that the others have long left behind."""
+    join, model = start(fleet, steps=400, **PLAIN_MEAN), counter()
+    with swarm.join(join, model) as pausing:
+        add(pausing, model, samples=4 * 12)
+        fleet.wait_for_step(4)
+        with swarm.join(join, other := counter()) as run:
+            add(run, other, samples=296 * 12)
+        until(lambda: pausing.step(0) or model["total"].item() == 2)  # the commit has arrived
+        assert pausing.progress == 0.75
+
+
 def test_a_loop_that_is_busy_when_the_run_ends_gets_the_final_weights(fleet):
     join, busy = start(fleet, min_workers=2), seeded(mlp)
     other = in_thread(train, join, seeded(mlp))
