@@ -12,6 +12,9 @@ import swarm
 from swarm.bus import messages as m
 from swarm.bus.dealer import Dealer, DialTimeouts
 from swarm.bus.keys import JoinString
+from swarm.coordinator.core.roster import WorkerRecord
+from swarm.coordinator.core.rules import Rules
+from swarm.coordinator.core.scheduler import RoundLength
 from swarm.loop.tensors import ModelTensors
 from swarm.worker.identity import describe_hardware
 from tests import tasks
@@ -132,6 +135,14 @@ def test_a_loop_with_a_layer_frozen_for_now_goes_on_when_the_coordinator_returns
         while not run.finished:
             add(run, model, samples=48)
     assert (model["resting"].item(), model["total"].item(), fleet.finish().step) == (0, 2, 8)
+
+
+def test_staleness_is_counted_in_rounds_of_at_least_one_batch_of_each_loop():
+    length = RoundLength(Rules(mode="delta", total_samples=10**9, batch_size=32, local_steps=10, own_loop=True))
+    hardware = describe_hardware(torch.device("cpu"), 1)
+    for own_batch, round_samples in ((16, 320), (4096, 8192)):
+        length.adapt([WorkerRecord(name, 1, hardware, own_batch=own_batch) for name in "ab"], round_samples)
+        assert length.longest_samples == round_samples
 
 
 def test_a_run_keeps_its_kind(fleet, tmp_path):

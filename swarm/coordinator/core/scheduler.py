@@ -158,19 +158,20 @@ class RoundLength:
         self._max_steps = max(self.steps, min(_MAX_STEPS, rules.total_samples // rules.batch_size // MIN_ROUNDS))
         self._recent = deque([self.steps], maxlen=_IN_FLIGHT)
         self._committed = 0  # samples of the current round; under a quorum, a commit is only a part of a round
+        self._own_batch = 0.0  # the sum of the own loops' batch sizes, below which no round of theirs can be
         self._has_warned = False
 
     @property
     def longest_samples(self) -> int:
         """The longest recent round. Staleness is measured in these, so that shortening rounds makes nothing stale."""
-        return max(self._recent) * self._rules.batch_size
+        return max(max(self._recent) * self._rules.batch_size, round(self._own_batch))
 
     def adapt(self, workers: list[WorkerRecord], samples: int) -> None:
         """`samples` have been committed. `workers` are those who train, and those who are catching up."""
         self._committed += samples
         # Own loops choose their batch sizes, which may add up to more than the run's. They still take their steps.
-        own_batch = sum(worker.own_batch for worker in workers)
-        shortest = round(self._rules.local_steps * max(1.0, own_batch / self._rules.batch_size))
+        self._own_batch = sum(worker.own_batch for worker in workers)
+        shortest = round(self._rules.local_steps * max(1.0, self._own_batch / self._rules.batch_size))
         if self._rules.auto_steps:
             self.steps = self._recent[-1] = max(self.steps, min(shortest, self._max_steps))
         if not (needs := list(self._needs(workers))):
