@@ -48,6 +48,7 @@ _TICK_S = 0.02
 _PUBLISH_S_PER_WORKER = 0.001  # a status costs more with more workers, so between events it is built less often
 _GOODBYE_S = 3.0  # how long workers get to acknowledge the end of the run
 _LAST_DOWNLOAD_S = 60.0  # and followers to receive the last version
+_REDIAL_S = 10.0  # and own loops that missed the end to dial again, which they do every 5 s at the most
 _FULL_DISK_ADVICE = (
     "what it has stored is whole: free some space, or move it to another disk, and start again to resume"
 )
@@ -73,7 +74,7 @@ class Server:
         """The first lease waits for `start_workers`. With a `group`, this is rank 0; the rest run `sharded.serve`."""
         self._inbox: SimpleQueue[Received | Lost | Crashed | _Command] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="swarm-server", daemon=True)
-        self._is_open = self._inbox_closed = self._stop_asked = False
+        self._is_open = self._inbox_closed = self._stop_asked = self._is_for_latecomers = False
         self._outcome: RunState | None = None
         self._error: BaseException | None = None
         self._summary: Summary | None = None
@@ -189,6 +190,9 @@ class Server:
             self.endpoint.publish()
         elif not self._validator.is_out_of_patience:  # which has a message of its own
             log.warning("this run is already at step %d; give more --steps, or another --run-dir", self.state.step)
+            if config.own_loop:
+                self._is_for_latecomers = True
+                log.info("for %.0f s, loops that missed the run's end can fetch its final weights", _REDIAL_S)
         for outdated in (self.run.summary_file, self.run.status_file):  # last, so that a start that fails keeps them
             outdated.unlink(missing_ok=True)
         self._is_open = True
@@ -399,6 +403,8 @@ class Server:
     def _awaits_peers(self, since_end_s: float) -> bool:
         machine = self.runner.machine
         if machine.sends_final_weights and machine.roster.connected():  # however slow the link; a dead one times out
+            return True
+        if self._is_for_latecomers and not self._stop_asked and since_end_s < _REDIAL_S:
             return True
         if machine.followers and not self._stop_asked and since_end_s < _LAST_DOWNLOAD_S:
             return True

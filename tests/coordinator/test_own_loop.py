@@ -1,6 +1,7 @@
 """A coordinator with --own-loop: before it has a model, and when it resumes."""
 
 import math
+from contextlib import contextmanager
 from queue import SimpleQueue
 
 import msgspec
@@ -20,8 +21,9 @@ from swarm.worker.identity import describe_hardware
 from tests import tasks
 from tests.harness import FOREVER, PATIENCE_S, until
 from tests.loop.loops import assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
-from tests.loop.test_join import PLAIN_MEAN, add
+from tests.loop.test_join import PLAIN_MEAN, add, counter, warnings
 from tests.loop.test_models import Assorted, adapted
+from tests.relay import Relay
 
 
 def test_commands_work_before_the_run_has_a_model(shell):
@@ -117,24 +119,43 @@ def test_a_stopped_run_resumes_without_a_worker_and_goes_on_with_one(fleet, buil
     assert_holds(model, final_weights(fleet.run_dir))
 
 
-def crash(fleet):
-    """Ends the coordinator without a word to its workers."""
-    fleet.coordinator._server.endpoint.router.close()
-    fleet.coordinator._server.runner.machine.roster.by_peer.clear()
-    fleet.coordinator.stop()
+@contextmanager
+def cut_off(relay):
+    """The worker hears nothing of what the coordinator does meanwhile, as if that had been killed."""
+    target, relay.target = relay.target, ("127.0.0.1", 0)
+    relay.cut()
+    yield
+    relay.target = target
 
 
 def test_a_loop_with_a_layer_frozen_for_now_goes_on_when_the_coordinator_returns_with_other_settings(fleet):
+    join = start(fleet, steps=FOREVER, **PLAIN_MEAN)
     model = nn.ParameterDict({name: nn.Parameter(torch.zeros(1)) for name in ("resting", "total")})
-    with swarm.join(start(fleet, steps=FOREVER, **PLAIN_MEAN), model) as run:
+    with Relay(fleet.port) as relay, swarm.join(join, model, connect=relay.address) as run:
         model["resting"].requires_grad_(False)
         add(run, model, samples=48)
         fleet.wait_for_step(4)
-        crash(fleet)
-        start(fleet, steps=8, **PLAIN_MEAN)
+        with cut_off(relay):
+            fleet.coordinator.stop()
+            start(fleet, steps=8, **PLAIN_MEAN)
         while not run.finished:
             add(run, model, samples=48)
     assert (model["resting"].item(), model["total"].item(), fleet.finish().step) == (0, 2, 8)
+
+
+def test_a_loop_that_missed_the_end_gets_the_final_weights_from_the_next_start(fleet, monkeypatch):
+    monkeypatch.setattr("swarm.coordinator.server._REDIAL_S", PATIENCE_S)
+    join = start(fleet, steps=4, **PLAIN_MEAN)
+    with Relay(fleet.port) as relay, swarm.join(join, missing := counter(), connect=relay.address) as run:
+        with cut_off(relay):
+            with swarm.join(join, model := counter()) as other:
+                add(other, model, 5.0, samples=48)
+            fleet.finish()
+            start(fleet, steps=4, **PLAIN_MEAN)
+            until(lambda: fleet.coordinator.status().state == "finished")
+        while not run.finished:
+            add(run, missing, samples=48)
+    assert (missing["total"].item(), run.progress, fleet.coordinator.stop().state) == (5, 1, "finished")
 
 
 def test_staleness_is_counted_in_rounds_of_at_least_one_batch_of_each_loop():
