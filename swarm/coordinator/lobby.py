@@ -14,6 +14,7 @@ from swarm.config import Config, min_local_steps
 from swarm.coordinator.core import events as e
 from swarm.coordinator.core.roster import refusal_of_hello
 from swarm.coordinator.own_loop import LoopRecipe
+from swarm.coordinator.recipe import warn_if_short
 from swarm.errors import UsageError
 from swarm.events import RunState, Status, Summary
 from swarm.storage import files
@@ -37,6 +38,7 @@ class Lobby:
             "a new run in %s, of %s samples (%d steps of %d); the first worker brings the model",
             *(run.path, f"{config.steps * config.batch_size:,}", config.steps, config.batch_size),
         )
+        warn_if_short(config, config.steps)
 
     def receive(self, item: Received | Lost) -> None:
         try:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from swarm.bus.messages import MAX_METRICS, Manifest, Metrics, Model, ModelOffer, Payload
 from swarm.config import Config
-from swarm.coordinator.recipe import Recipe
+from swarm.coordinator.recipe import Recipe, warn_if_short
 from swarm.errors import UsageError, first_line
 from swarm.optim import schedule
 from swarm.storage.checkpoints import CheckpointRecord
@@ -31,7 +31,10 @@ class LoopRecipe(Recipe):
         tensors |= {name: tensors[first] for name, first in offer.spec.tied.items()}
         assert config.steps is not None
         super().__init__(FlatWeights(tensors), schedule.resolve(config, config.steps, peak=0.0))
-        self.loop = offer.spec
+        self.loop, self._config = offer.spec, config
+
+    def on_training_start(self) -> None:
+        warn_if_short(self._config, self.settings.steps)
 
     @classmethod
     def offered(cls, config: Config, header: Model, payload: Payload) -> Self:

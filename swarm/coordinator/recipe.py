@@ -1,19 +1,25 @@
 """The interface through which the coordinator learns what is trained."""
 
+import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
 
 from swarm.bus.messages import LoopSpec, Manifest, OptimizerSettings, Ranges
-from swarm.config import Config
+from swarm.config import Config, codecs, min_local_steps
+from swarm.coordinator.core.scheduler import MIN_ROUNDS
 from swarm.errors import UsageError
+from swarm.monitor.formatting import plural
 from swarm.optim.inner import OptimizerFactory
 from swarm.options import flag
 from swarm.storage.checkpoints import CheckpointRecord, RecipeCheck
 from swarm.storage.files import StoredRecipe
 from swarm.storage.run_dir import RunDir
 from swarm.sync.flat import FlatWeights
+
+log = logging.getLogger(__name__)
 
 
 class Scores(NamedTuple):
@@ -88,6 +94,23 @@ class RecipeSource(NamedTuple):
 
     open: Callable[[Config, Resumed | None], Recipe]
     check: RecipeCheck | None = None  # a checkpoint that fails it counts as damaged, and an older one is used
+
+
+def warn_if_short(config: Config, steps: int) -> None:
+    local_steps = min_local_steps(config)
+    rounds = math.ceil(steps / local_steps)
+    if config.mode != "delta" or rounds >= MIN_ROUNDS or all(spec.exact for spec in codecs(config)):
+        return
+    if steps >= MIN_ROUNDS:
+        way_out = f"Give --local-steps {steps // MIN_ROUNDS}"
+    else:
+        how = "" if config.own_loop else " (more --epochs or a smaller --batch-size)"
+        way_out = f"Give --local-steps 1 and at least {MIN_ROUNDS} steps{how}"
+    log.warning(
+        "this run has only %s (%s with --local-steps %d). A round sends only a compressed part of what the workers "
+        "learnt, so with fewer than %d rounds the model may miss much of it. %s",
+        *(plural(rounds, "round"), plural(steps, "step"), local_steps, MIN_ROUNDS, way_out),
+    )
 
 
 def cannot_resume(reason: str) -> UsageError:

@@ -166,6 +166,14 @@ def test_staleness_is_counted_in_rounds_of_at_least_one_batch_of_each_loop():
         assert length.longest_samples == round_samples
 
 
+def test_a_run_with_too_few_rounds_gets_one_warning_at_each_start(fleet, caplog):
+    finish(fleet, in_thread(train, start(fleet, steps=8), mlp()))
+    start(fleet, steps=40)
+    first, second = (text for text in warnings(caplog) if text.startswith("this run has only"))
+    assert "2 rounds (8 steps with --local-steps 4)" in first and first.endswith("and at least 20 steps")
+    assert "10 rounds" in second and second.endswith("Give --local-steps 2")
+
+
 def test_a_run_keeps_its_kind(fleet, tmp_path):
     finish(fleet, in_thread(train, start(fleet, steps=8), mlp()))
     with pytest.raises(swarm.UsageError, match="it was started with --own-loop"):
