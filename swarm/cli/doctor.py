@@ -218,8 +218,9 @@ def examine_link(join: JoinString, notes: Notes) -> Coordinator:
 def _examine_run(run: RunOutline, speed: Speed, found: Coordinator, notes: Notes) -> None:
     trip_s, down, up = speed
     found.swarm, found.state, found.round_s = run.swarm, run.state, run.round_s
-    found.download_s = trip_s + run.download_bytes / down
-    found.exchange_s = trip_s + run.up_bytes / up + run.down_bytes / down
+    if run.download_bytes:  # a run of own loops has no model until its first worker
+        found.download_s = trip_s + run.download_bytes / down
+        found.exchange_s = trip_s + run.up_bytes / up + run.down_bytes / down
     if run.state in ("finished", "stopped", "failed"):
         notes.problems.append(f"the run has {run.state}, and takes no workers: start the coordinator again")
     if run.swarm != version():
@@ -228,7 +229,7 @@ def _examine_run(run: RunOutline, speed: Speed, found: Coordinator, notes: Notes
         notes.hints.append("this run has its own task: a worker needs the same file and data, and --task FILE.py:NAME")
     if run.own_loop:
         notes.hints.append("this run has --own-loop: a worker is a training script that calls swarm.join")
-    if run.round_s and found.exchange_s > run.round_s:
+    if run.round_s and found.exchange_s and found.exchange_s > run.round_s:
         notes.hints.append(
             "an exchange takes longer than a round: with --local-steps auto in delta mode, the default, the rounds "
             "will grow when a worker joins from here, and otherwise that worker will wait for its link"

@@ -13,6 +13,7 @@ import swarm
 from swarm.bus import messages as m
 from swarm.bus.dealer import Dealer, DialTimeouts
 from swarm.bus.keys import JoinString
+from swarm.cli.doctor import Notes, examine_link
 from swarm.coordinator.core.roster import WorkerRecord
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.scheduler import RoundLength
@@ -35,6 +36,12 @@ def test_commands_work_before_the_run_has_a_model(shell):
     shell.swarm("stop", "run").ends()
     assert "the model is in" not in coordinator.ends()
     assert shell.status()["state"] == "stopped" and not (shell.run_dir / "final").exists()
+
+
+def test_the_doctor_estimates_no_transfers_before_the_run_has_a_model(fleet):
+    found = examine_link(JoinString.parse(start(fleet)), notes := Notes())
+    assert (found.state, found.download_s, found.exchange_s, notes.problems) == ("waiting", None, None, [])
+    assert "calls swarm.join" in notes.hints[0]
 
 
 def test_a_pause_and_a_follower_wait_for_the_model(fleet):
