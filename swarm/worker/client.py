@@ -64,6 +64,7 @@ class SyncClient(Generic[Local]):
         self._machine = sm.WorkerStateMachine(False, b"", b"")  # idle, until the Plan brings the real one
         self.tally = SampleTally(time.monotonic())
         self.has_ended = self._has_caught_up = False
+        self._leaving: sm.LeaveAsked | None = None
         self.step = 0  # the run's, at the newest commit that has arrived
         self._connection, self._step_started_at = 0, 0.0
         self._inbox: SimpleQueue[DealerEvent] = SimpleQueue()
@@ -136,7 +137,8 @@ class SyncClient(Generic[Local]):
     def leave(self, message: m.Leave | None = None) -> None:
         """From now on `next_work` asks only for the finished work's contribution. Then `has_ended` turns true."""
         self.has_ended |= self.plan is None
-        self._dispatch(sm.LeaveAsked(message) if message else sm.LeaveAsked())
+        self._leaving = sm.LeaveAsked(message) if message else sm.LeaveAsked()
+        self._dispatch(self._leaving)
 
     def _on_event(self, event: DealerEvent) -> None:
         match event:
@@ -178,6 +180,8 @@ class SyncClient(Generic[Local]):
             self._machine = sm.WorkerStateMachine(sync.overlaps, *digests, sync.first_stamp)
             self.plan, self.local, self.sync = plan, local, sync
             self.tally, self._has_caught_up, self.step = SampleTally(time.monotonic()), False, 0
+            if self._leaving:
+                self._dispatch(self._leaving)
         self._dispatch(sm.Welcomed())
         if self._hello:
             name, own = self._hello.name, self._hello.hardware

@@ -150,6 +150,22 @@ def test_a_loop_with_a_layer_frozen_for_now_goes_on_when_the_coordinator_returns
     assert (model["resting"].item(), model["total"].item(), fleet.finish().step) == (0, 2, 8)
 
 
+def test_a_loop_that_has_ended_does_not_wait_for_a_coordinator_that_returned_with_other_settings(fleet):
+    join, model = start(fleet, steps=FOREVER), counter()
+
+    def end_after_a_restart():
+        with Relay(fleet.port) as relay, swarm.join(join, model, connect=relay.address) as run:
+            add(run, model, samples=48)
+            fleet.wait_for_step(4)
+            with cut_off(relay):
+                fleet.coordinator.stop()
+                start(fleet, steps=FOREVER + 1, min_workers=2)
+            until(lambda: any(each.memory_bytes for each in fleet.coordinator.status().workers))  # welcomed
+        return run
+
+    assert not in_thread(end_after_a_restart).result(PATIENCE_S).finished
+
+
 def test_a_loop_that_missed_the_end_gets_the_final_weights_from_the_next_start(fleet, monkeypatch):
     monkeypatch.setattr("swarm.coordinator.server._REDIAL_S", PATIENCE_S)
     join = start(fleet, steps=4, **PLAIN_MEAN)
