@@ -21,6 +21,8 @@ def values_of(kind):
             return st.integers(bounds.ge, bounds.le)
         if inner is float:
             return st.floats(bounds.ge, bounds.le)
+        if typing.get_origin(inner) is dict:
+            return st.dictionaries(*map(values_of, typing.get_args(inner)), max_size=4)
         return values_of(inner).map(lambda value: value[: bounds.max_length])
     if origin in (typing.Union, types.UnionType):
         return st.one_of(*map(values_of, arguments))
