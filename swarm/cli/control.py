@@ -35,8 +35,7 @@ def status(run: str | None, as_json: bool) -> None:
 def dashboard(run: str, bind: str) -> None:
     from swarm.monitor.dashboard import Dashboard
 
-    if not RunDir(run).is_running():  # a run with --own-loop has no record until a worker has brought the model
-        RunDir(run).record()  # raises if this is no run directory
+    RunDir(run).record()  # raises if this is no run directory
     signals.interrupt()
     with logging_to("info"), closing(Dashboard(bind, RunDir(run))) as server, suppress(KeyboardInterrupt):
         server.start(lambda: _status(run))
@@ -98,8 +97,7 @@ def _directory(run: str) -> str | None:
 def _ask_coordinator_of(run: RunDir, request: Request) -> bytes:
     """A copy has the original's keys and address, so the request names its directory, which the coordinator checks."""
     request = msgspec.structs.replace(request, run_dir=run.ids())
-    deadline = time.monotonic() + _STALE_CONTROL_FILE_S
-    hint = f": start one with swarm train --run-dir {run.path}" if request.command == "resume" else ""
+    deadline, hint = time.monotonic() + _STALE_CONTROL_FILE_S, ""
     # A coordinator that is still starting has the lock but no control.txt yet, so wait for the file.
     while run.is_running() and (join := find_join_string(run.control_file, wait=run.is_running)):
         try:
@@ -109,5 +107,7 @@ def _ask_coordinator_of(run: RunDir, request: Request) -> bytes:
                 hint = f": its {run.control_file.name} leads to the coordinator of another directory with the same keys"
                 break
             time.sleep(_RETRY_S)
-    run.record()  # raises if this is no run directory at all
+    settings = run.record().settings  # raises if this is no run directory at all
+    if request.command == "resume" and not hint:
+        hint = f": start one with swarm {'coordinator' if settings.get('own_loop') else 'train'} --run-dir {run.path}"
     raise _NotRunningError(f"no coordinator is running on {run.path}{hint}")

@@ -17,8 +17,8 @@ from torch.nn.modules.dropout import _DropoutNd
 from swarm import host
 from swarm.bus.messages import OptimizerSettings, Ranges
 from swarm.config import OPTIMIZER_SETTINGS, Config, codecs, is_non_default, min_local_steps, peak_lr
-from swarm.coordinator.core.scheduler import MIN_ROUNDS
 from swarm.coordinator.early_stopping import check_settings, criterion
+from swarm.coordinator.recipe import warn_if_short
 from swarm.errors import UsageError, first_few
 from swarm.limits import MAX_RUN_SAMPLES
 from swarm.optim import inner, schedule
@@ -158,7 +158,7 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
         if config.optimizer == "lbfgs" and dropouts:
             message = "L-BFGS takes the noise of dropout for curvature, and may diverge: set the rate of %s to 0"
             log.warning(message, first_few(dropouts))
-    _warn_if_short(config, settings.steps)
+    warn_if_short(config, settings.steps)
 
 
 def check_validation(job: Job, config: Config, model: FlatModel) -> None:
@@ -218,19 +218,3 @@ def _peak_lr(optimizers: list[torch.optim.Optimizer], model: FlatModel, field: s
         )
     groups = [group for each in optimizers for group in each.param_groups]
     return max((float(group["lr"]) for group in groups if group["params"]), default=0.0)
-
-
-def _warn_if_short(config: Config, steps: int) -> None:
-    local_steps = min_local_steps(config)
-    rounds = math.ceil(steps / local_steps)
-    if config.mode != "delta" or rounds >= MIN_ROUNDS or all(spec.exact for spec in codecs(config)):
-        return
-    if steps >= MIN_ROUNDS:
-        way_out = f"Give --local-steps {steps // MIN_ROUNDS}"
-    else:
-        way_out = f"Give --local-steps 1 and at least {MIN_ROUNDS} steps (more --epochs or a smaller --batch-size)"
-    log.warning(
-        "this run has only %s (%s with --local-steps %d). A round sends only a compressed part of what the workers "
-        "learnt, so with fewer than %d rounds the model may miss much of it. %s",
-        *(counted(rounds, "round"), counted(steps, "step"), local_steps, MIN_ROUNDS, way_out),
-    )

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 import swarm
+from swarm.cli import control
 from tests.harness import FOREVER, Fleet, metrics, until
 from tests.loop.loops import assert_holds, final_weights
 
@@ -52,6 +53,12 @@ def test_it_resumes_from_its_journal_and_trains_on(fleet):
     assert train(join, trained, steps=4).finished
     assert fleet.finish().version == len(metrics(fleet.run_dir)) == 6
     assert model().load_state_dict(final_weights(fleet.run_dir), strict=False) == (["0.weight"], [])
+
+
+def test_resume_names_the_command_that_starts_it_again(fleet):
+    shutil.copytree(STORED / "run", fleet.run_dir)
+    with pytest.raises(swarm.SwarmError, match="start one with swarm coordinator --run-dir"):
+        control.resume(str(fleet.run_dir))
 
 
 def store(folder):
