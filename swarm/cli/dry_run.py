@@ -16,17 +16,10 @@ from swarm.codec import Codec, Layout
 from swarm.config import Config, checkpoint_interval, codecs, min_local_steps
 from swarm.coordinator.modes import MODES
 from swarm.monitor import formatting
+from swarm.monitor.formatting import plural
 from swarm.options import Count, Options, convert
 from swarm.recipes.factory import build_job
-from swarm.recipes.job import (
-    Job,
-    check_lbfgs,
-    check_round_memory,
-    check_validation,
-    counted,
-    log_warnings,
-    optimizer_settings,
-)
+from swarm.recipes.job import Job, check_lbfgs, check_round_memory, check_validation, log_warnings, optimizer_settings
 from swarm.recipes.stored import parse_record
 from swarm.recipes.task_recipe import InitialWeights, stored_weights
 from swarm.recipes.text.models import hf
@@ -81,7 +74,7 @@ class Estimate(NamedTuple):
         passes = f"{self.epochs:.3g} {'pass' if f'{self.epochs:.3g}' == '1' else 'passes'}"
         activations = "not counting activations"
         if self.micro_batch:
-            activations = f"with {counted(self.micro_batch, 'sample')} in a pass"
+            activations = f"with {plural(self.micro_batch, 'sample')} in a pass"
         disk = f"up to {size(self.disk_bytes)} for the run directory"
         if self.token_bytes:
             disk += f", {size(self.token_bytes)} of tokens in the cache"
@@ -89,7 +82,7 @@ class Estimate(NamedTuple):
             disk += f", {size(self.worker_cache_bytes)} in each worker's cache"
         lines = {
             "parameters": f"{self.trained:,} trained" + (f", {self.frozen:,} frozen" if self.frozen else ""),
-            "length": f"{counted(self.steps, 'step')}: {passes} over {counted(self.samples, 'sample')}",
+            "length": f"{plural(self.steps, 'step')}: {passes} over {plural(self.samples, 'sample')}",
             "coordinator memory": f"about {size(self.coordinator_bytes)}",
             "worker memory": f"about {size(self.worker_bytes)}, {activations}",
             "disk": disk,
@@ -104,7 +97,7 @@ class Estimate(NamedTuple):
         link = formatting.size(self.link_bits_per_s).replace("B", "bit/s")
         return {
             "time": f"{_duration(self.round_s)} a round and {_duration(self.run_s)} in all, "
-            f"with {counted(self.workers, 'worker')} like this machine ({self.device})",
+            f"with {plural(self.workers, 'worker')} like this machine ({self.device})",
             "slowest link that keeps up": f"{link} for each worker, and {self.workers} times that for the coordinator"
             + ("" if self.overlaps else "; on it, an exchange doubles the time of a round"),
         }

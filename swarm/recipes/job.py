@@ -21,6 +21,7 @@ from swarm.coordinator.early_stopping import check_settings, criterion
 from swarm.coordinator.recipe import warn_if_short
 from swarm.errors import UsageError, first_few
 from swarm.limits import MAX_RUN_SAMPLES
+from swarm.monitor.formatting import plural
 from swarm.optim import inner, schedule
 from swarm.options import flag
 from swarm.recipes.forward import metric_names
@@ -109,7 +110,7 @@ def check_round_memory(job: Job, config: Config, workers: int, workers_here: int
     lease = samples / max(workers, config.min_workers)
     on_coordinator, on_worker = (lease * each for each in job.sample_bytes())
     host.require_memory(
-        f"a round of {samples:,} samples (--batch-size {config.batch_size} times {counted(round_steps, 'step')})",
+        f"a round of {samples:,} samples (--batch-size {config.batch_size} times {plural(round_steps, 'step')})",
         "give a smaller --batch-size or fewer --local-steps" if round_steps > 1 else "give a smaller --batch-size",
         max(on_coordinator, on_worker if workers_here else 0),
         on_worker * workers_here,
@@ -192,10 +193,6 @@ def unused_settings(config: Config, task: Task) -> tuple[tuple[str, ...], str]:
         return OPTIMIZER_SETTINGS, f"{field} has its own rate and settings, which you can change only there"
     unused = {"adamw": (), "sgd": ("beta2", "eps"), "lbfgs": ("beta1", "beta2", "eps")}[config.optimizer]
     return unused, f"--optimizer {config.optimizer} has no such setting"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _saved_settings(config: Config) -> dict[str, Any]:

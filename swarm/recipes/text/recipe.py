@@ -15,8 +15,9 @@ from swarm import host
 from swarm.bus.messages import Ranges
 from swarm.config import FINE_TUNING_LR, FIXED_SETTINGS, Config, absolute_name, hf_source, tokenizer_name
 from swarm.errors import UsageError
+from swarm.monitor.formatting import plural
 from swarm.recipes.fingerprint import TaskDescription
-from swarm.recipes.job import Job, ModelSize, counted
+from swarm.recipes.job import Job, ModelSize
 from swarm.recipes.order import sample_indices
 from swarm.recipes.task_recipe import TaskRecipe
 from swarm.recipes.text import init_from, language_model
@@ -136,7 +137,7 @@ class TextJob(Job):
         if not torch.cuda.is_available():
             worker = int(_CPU_WORKER_COPIES * 4 * size.trained) + 2 * size.frozen  # which may be in bf16
         here, fewer = (
-            (f" with {counted(local_workers, 'worker')} here", ", fewer --workers") if local_workers else ("", "")
+            (f" with {plural(local_workers, 'worker')} here", ", fewer --workers") if local_workers else ("", "")
         )
         host.require_memory(
             f"training {sum(size):,} parameters ({language_model.shape_in_flags(self.spec)}){here}",
