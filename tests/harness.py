@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import logging
 import threading
 import time
 from concurrent.futures import Future
@@ -30,6 +31,12 @@ def until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.02)
     return value
+
+
+def warnings(caplog, logger=""):
+    """Those of loggers whose names start with `logger`. Threads log in any order, so ask for one thread's."""
+    records = (record for record in caplog.records if record.name.startswith(logger))
+    return [record.message for record in records if record.levelno >= logging.WARNING]
 
 
 def metrics(run_dir):

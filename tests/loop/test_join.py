@@ -2,7 +2,6 @@
 
 import copy
 import json
-import logging
 import math
 import threading
 
@@ -15,15 +14,11 @@ from torch.overrides import TorchFunctionMode
 import swarm
 from swarm.storage.journal import Journal
 from tests import tasks
-from tests.harness import FOREVER, PATIENCE_S, metrics, until
+from tests.harness import FOREVER, PATIENCE_S, metrics, until, warnings
 from tests.loop import loops
 from tests.loop.loops import assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
 
 PLAIN_MEAN = {"up_codec": "none", "down_codec": "none", "outer_lr": 1.0, "outer_momentum": 0.0}
-
-
-def warnings(caplog):
-    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def counter():
@@ -176,20 +171,17 @@ def test_training_goes_on_while_a_commit_is_under_way(fleet, monkeypatch):
 @pytest.mark.parametrize("cause", ["paused", "short of workers"])
 def test_step_waits_while_the_run_does(fleet, cause, monkeypatch, caplog):
     monkeypatch.setattr("swarm.loop.worker._FIRST_WARNING_S", 0.3)
-    join, steps = start(fleet, steps=FOREVER, min_workers=2), []
-    waiting = in_thread(train, join, seeded(mlp), "waiting", each_step=lambda run, step: steps.append(step))
+
+    def waits():
+        return sum(text.startswith("waiting has waited") for text in warnings(caplog, "swarm.loop"))
+
+    join, steps = start(fleet, steps=FOREVER, min_workers=2), []  # for each step, the waits before it
+    waiting = in_thread(train, join, seeded(mlp), "waiting", each_step=lambda run, step: steps.append(waits()))
     leave = threading.Event()
     other = in_thread(train, join, seeded(mlp), each_step=lambda run, step: leave.is_set())
     fleet.wait_for_step(20)
     fleet.coordinator.pause() if cause == "paused" else (leave.set(), other.result(PATIENCE_S))
-
-    def has_stopped():
-        caplog.clear()
-        taken = len(steps)
-        until(lambda: len(steps) > taken or any(text.startswith("waiting has waited") for text in warnings(caplog)))
-        return len(steps) == taken
-
-    until(has_stopped)
+    until(lambda: steps and waits() > steps[-1], "a wait that no step has followed")
     taken = len(steps)
     fleet.coordinator.resume() if cause == "paused" else in_thread(train, join, seeded(mlp))
     until(lambda: len(steps) > taken + 20)
@@ -202,7 +194,8 @@ def test_a_loop_that_ends_early_hands_in_its_steps_and_one_that_raises_does_not(
     with swarm.join(join, model := counter(), name="early") as run:
         for _ in range(5):
             add(run, model, samples=12)
-    assert not run.finished and "does not have the final weights" in warnings(caplog)[-1]
+    (warning,) = warnings(caplog, "swarm.loop")
+    assert not run.finished and "does not have the final weights" in warning
     until(lambda: fleet.coordinator.status().samples == 60)
     with pytest.raises(swarm.UsageError, match="has left the run"):
         run.step(1)

@@ -1,7 +1,6 @@
 """The kinds of model that a loop may bring, and those that are refused."""
 
 import copy
-import logging
 
 import peft
 import pytest
@@ -9,7 +8,7 @@ import torch
 from torch import nn
 
 import swarm
-from tests.harness import FOREVER, PATIENCE_S
+from tests.harness import FOREVER, PATIENCE_S, warnings
 from tests.loop import loops
 from tests.loop.loops import (
     CLASSES,
@@ -192,5 +191,5 @@ def test_a_layer_may_be_frozen_for_a_while_and_a_frozen_one_that_changes_gets_a_
 
     model = seeded(Assorted)
     finish(fleet, in_thread(train, start(fleet), model, each_step=each_step))
-    (warning,) = (record.message for record in caplog.records if record.levelno >= logging.WARNING)
+    (warning,) = warnings(caplog)
     assert warning.startswith("the frozen fixed.bias changed")

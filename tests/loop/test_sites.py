@@ -1,17 +1,11 @@
 """Workers with unlike data and optimizers, copies of one script, and a worker that is really broken."""
 
-import logging
-
 import pytest
 import torch
 
-from tests.harness import FOREVER, PATIENCE_S, until
+from tests.harness import FOREVER, PATIENCE_S, until, warnings
 from tests.loop import loops
 from tests.loop.loops import final_weights, finish, in_thread, mlp, seeded, start, train
-
-
-def warnings(caplog):
-    return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def final_model(fleet):

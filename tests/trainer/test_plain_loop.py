@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import logging
 import random
 
 import numpy as np
@@ -19,7 +18,7 @@ from swarm.recipes import fingerprint
 from swarm.recipes.forward import seeded_model
 from swarm.recipes.training_mode import enter_training_mode, keep_eval_until_trained, report_training_mode
 from tests import hf, reference, tasks
-from tests.harness import metrics
+from tests.harness import metrics, warnings
 from tests.reference import EXACT, final_weights
 
 
@@ -33,10 +32,6 @@ def dry_run(monkeypatch, tmp_path):
         return estimate(config, 2, Options(device="cpu", threads=1))
 
     return run
-
-
-def warnings(caplog):
-    return [record.message for record in caplog.records if record.levelno == logging.WARNING]
 
 
 def in_eval_mode(model):
