@@ -48,7 +48,7 @@ _TICK_S = 0.02
 _PUBLISH_S_PER_WORKER = 0.001  # a status costs more with more workers, so between events it is built less often
 _GOODBYE_S = 3.0  # how long workers get to acknowledge the end of the run
 _LAST_DOWNLOAD_S = 60.0  # and followers to receive the last version
-_REDIAL_S = 10.0  # and own loops that missed the end to dial again, which they do every 5 s at the most
+_REDIAL_S = 10.0  # and own loops that missed the end to dial again, which they do at least every 5 s
 _FULL_DISK_ADVICE = (
     "what it has stored is whole: free some space, or move it to another disk, and start again to resume"
 )

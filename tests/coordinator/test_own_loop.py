@@ -20,9 +20,9 @@ from swarm.coordinator.core.scheduler import RoundLength
 from swarm.loop.tensors import ModelTensors
 from swarm.worker.identity import describe_hardware
 from tests import tasks
-from tests.harness import FOREVER, PATIENCE_S, until
+from tests.harness import FOREVER, PATIENCE_S, until, warnings
 from tests.loop.loops import assert_holds, final_weights, finish, in_thread, mlp, seeded, start, train
-from tests.loop.test_join import PLAIN_MEAN, add, counter, warnings
+from tests.loop.test_join import PLAIN_MEAN, add, counter
 from tests.loop.test_models import Assorted, adapted
 from tests.relay import Relay
 

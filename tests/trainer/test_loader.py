@@ -25,7 +25,7 @@ from swarm.trainer.build import PlannedTask, fit_options
 from swarm.trainer.micro_batches import MicroBatchRunner
 from swarm.trainer.packed_samples import PackedSamples
 from tests import tasks
-from tests.harness import FOREVER, PATIENCE_S, new_state, until
+from tests.harness import FOREVER, PATIENCE_S, new_state, until, warnings
 from tests.processes import flags
 from tests.reference import EXACT, assert_equals_one_process
 from tests.trainer import loaded
@@ -184,7 +184,7 @@ def test_samples_that_cannot_be_sent_are_read_by_the_worker_with_one_warning(cap
     with loader.started(with_data(lambda _, index: lambda: index), None, 2) as samples:
         samples.expect([3, 4, 5])
         assert [samples.load(index)() for index in (3, 4, 5)] == [3, 4, 5]
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    (warning,) = warnings(caplog)
     assert "the worker itself reads such samples" in warning and "lambda" in warning
 
 
