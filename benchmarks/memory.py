@@ -21,7 +21,7 @@ from benchmarks import harness
 from swarm import packages
 from swarm.bus.messages import Commit, Lease, Manifest, Plan
 from swarm.optim import schedule
-from swarm.optim.inner import built_in_optimizer
+from swarm.optim.inner import built_in_optimizers
 from swarm.options import Options
 from swarm.recipes.fingerprint import TaskDescription
 from swarm.recipes.forward import seeded_model
@@ -99,7 +99,7 @@ def peer(job: Job, checkpointing: bool) -> tuple[int, float]:
     model = transformers.LlamaForCausalLM(config).to(job.device).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
-    optimizer = built_in_optimizer(list(model.parameters()), SETTINGS)
+    [optimizer] = built_in_optimizers(dict(model.named_parameters()), SETTINGS)
     tokens = torch.from_numpy(job.tokens()[:-1].astype(np.int64)).view(job.samples, -1).to(job.device)
 
     def step() -> float:

@@ -21,7 +21,7 @@ from benchmarks import harness, reference
 from benchmarks.harness import Row, Run
 from benchmarks.jobs import REFERENCE, SMALL, at_rate
 from swarm.optim import schedule
-from swarm.optim.inner import built_in_optimizer
+from swarm.optim.inner import built_in_optimizers
 from swarm.recipes.factory import build_job
 from swarm.recipes.forward import seeded_model, validation_loss
 
@@ -35,7 +35,7 @@ def _loop(join: str, settings: dict[str, Any], batch_size: int, times: Path) -> 
     torch.manual_seed(config.seed)
     torch.set_flush_denormal(True)
     model = task.model()
-    optimizer = built_in_optimizer(list(model.parameters()), optimization)
+    [optimizer] = built_in_optimizers(dict(model.named_parameters()), optimization)
     training_s, swarm_s = [], []
     with swarm.join(join, model) as run:
         torch.manual_seed(run.seed)

@@ -16,9 +16,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import swarm
 from swarm.optim import schedule
-from swarm.optim.inner import built_in_optimizer
+from swarm.optim.inner import built_in_optimizers
 from swarm.recipes.factory import build_job
 from swarm.recipes.forward import seeded_model, validation_loss
+from swarm.recipes.job import optimizer_settings
 from swarm.recipes.order import sample_indices
 
 POWERSGD_RANK = 4
@@ -34,10 +35,11 @@ class Peer:
     def __init__(self, settings: dict[str, Any], rank: int = 0, ranks: int = 1) -> None:
         self._config, self._rank, self._ranks = swarm.Config(**settings), rank, ranks
         self._job = build_job(None, self._config)
-        self._schedule = schedule.resolve(self._config, self._job.steps(self._config))
         torch.manual_seed(self._config.seed)
         self.reducer = self.model = self._job.task.model()
-        self.optimizer = built_in_optimizer(list(self.model.parameters()), self._schedule)
+        flat = seeded_model(self._job.task, self._config.seed)
+        self._schedule = optimizer_settings(self._job, self._config, flat, is_resumed=False)
+        self.optimizers = built_in_optimizers(dict(self.model.named_parameters()), self._schedule)
 
     def steps(self) -> Iterator[float]:
         """Yields this rank's loss after each step."""
@@ -47,12 +49,13 @@ class Peer:
             first = step * config.batch_size + self._rank * share
             indices = sample_indices(((first, first + share),), len(task.data), config.seed)
             loss, _ = task.loss(self.reducer, (task.collate or torch.stack)([task.data[index] for index in indices]))
-            self.optimizer.zero_grad()
+            self.model.zero_grad()
             loss.backward()
             nn.utils.clip_grad_norm_(self.model.parameters(), self._schedule.clip_norm, foreach=True)
-            for group in self.optimizer.param_groups:
-                group["lr"] = schedule.lr_at(self._schedule, step)
-            self.optimizer.step()
+            for optimizer in self.optimizers:
+                for group in optimizer.param_groups:
+                    group["lr"] = schedule.lr_at(self._schedule, step)
+                optimizer.step()
             yield loss.item()
 
     def validation_loss(self) -> float | None:
@@ -96,7 +99,7 @@ class Peer:
         nesterov = torch.optim.SGD(self.model.parameters(), nesterov=True, **outer)
         buckets = {"use_bucketization": True, "bucket_cap_mb": 100}
         undo.enter_context(
-            DiLoCo(manager, [self.model], self.optimizer, nesterov, local_steps, pin_memory=False, **buckets)
+            DiLoCo(manager, [self.model], self.optimizers[-1], nesterov, local_steps, pin_memory=False, **buckets)
         )
 
     def powersgd_bytes_saved_ratio(self) -> float:

@@ -1,5 +1,7 @@
 """Loss and bytes of the reference job, with the default exchange."""
 
+import os
+import statistics
 import time
 from typing import Any
 
@@ -8,12 +10,26 @@ from benchmarks.harness import Row, Run
 from benchmarks.jobs import REFERENCE
 
 
-def train(data: str, workers: int, replace_every: int | None = None, **settings: Any) -> Row:
-    """With `replace_every`, the oldest worker is killed after so many steps and a new one started."""
+def _watch_lag(run: Run) -> list[float]:
+    """From now on, each round's lag."""
+    lags, mode = [], run.coordinator._server.state.mode
+    step = mode.step
+    mode.step = lambda merged, closing, at: (lags.append(closing.lag), step(merged, closing, at))[1]
+    return lags
+
+
+def train(data: str, workers: int, replace_every: int | None = None, niceness: int = 0, **settings: Any) -> Row:
+    """With `replace_every`, the oldest worker is killed after so many steps and a new one started.
+
+    With a `niceness`, the workers' training gives way to the coordinator and to all sockets' threads.
+    """
     with Run(None, data=data, **settings) as run:
         run.coordinator.pause()
         processes = [run.add() for _ in range(workers)]
         run.coordinator.wait_for_workers(workers, timeout=120)
+        for process in processes if niceness else ():
+            os.setpriority(os.PRIO_PROCESS, process.pid, niceness)  # on Linux, of its main thread alone
+        lags = _watch_lag(run)
         run.coordinator.resume()
         started_at = time.monotonic()
         for step in range(replace_every, settings["steps"], replace_every) if replace_every else ():
@@ -24,6 +40,7 @@ def train(data: str, workers: int, replace_every: int | None = None, **settings:
     return {
         "validation loss": round(summary.validation_loss or float("nan"), 4),
         "times fewer bytes": round(summary.bytes_saved_ratio),
+        "lag": round(statistics.mean(lags), 2),
         "rounds": summary.version,
         "seconds": round(time.monotonic() - started_at),
     }

@@ -19,7 +19,8 @@ from swarm.coordinator.server import Server
 _FLEET_S = 5.0  # a light fleet makes fewer rounds if they take longer in all
 _MOST_RANKS = 32
 _ENCODE, _APPLY = "worker encode", "worker apply and digest"
-_COMMIT = ("outer step", "commit encode", "replica apply", "digest", "journal")
+_STEP = "merge, outer step and commit"  # one pass; a fleet of more than eight is merged as it arrives
+_COMMIT = (_STEP, "digest", "journal")
 
 
 def _watch(server: Server) -> list[Span]:
@@ -27,11 +28,9 @@ def _watch(server: Server) -> list[Span]:
     spans: list[Span] = []
     state = server.state
     for owner, method, phase in (
-        (state.mode, "step", "outer step"),
         (state.merger, "check", "check"),
         (state.merger, "add", "merge"),
-        (state.down_codec, "encode", "commit encode"),
-        (state.replica, "apply", "replica apply"),
+        (state.down_codec, "commit", _STEP),
         (state.replica, "digest", "digest"),
         (server.runner._journal, "append", "journal"),
     ):
@@ -55,10 +54,10 @@ def _phases(workers: list[Span], coordinator: list[Span]) -> dict[str, float]:
     committing = {phase: closing[phase].stop - closing[phase].start for phase in _COMMIT}
     return {
         _ENCODE: encoded - start,
-        "up": closing["outer step"].start - encoded - sum(taking.values()),
+        "up": closing[_STEP].start - encoded - sum(taking.values()),
         **taking,
         **committing,
-        "down": arrived - closing["outer step"].start - sum(committing.values()),
+        "down": arrived - closing[_STEP].start - sum(committing.values()),
         _APPLY: stop - arrived,
         "exchange": stop - start,
     }

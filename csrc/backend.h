@@ -10,6 +10,7 @@ enum {
     BLOCK = 4096,
     LINE = 16,       /* floats in a cache line, and in the widest vector */
     SPAN = 4 * LINE, /* floats that one word of flags covers */
+    LEAD = 8 * SPAN, /* floats between a prefetch within a block and its load */
     SLACK = 64       /* spare entries after a scratch array, so that loops can read and write whole vectors and words */
 };
 
@@ -46,10 +47,16 @@ typedef struct {
     float keep, gain, direct, carried;
 } swarm_outer_rates;
 
+static inline swarm_outer_rates outer_rates(double keep, double gain, double direct, double carried) {
+    return (swarm_outer_rates){to_fp32(keep), to_fp32(gain), to_fp32(direct), to_fp32(carried)};
+}
+
 struct swarm_backend {
     void (*accumulate)(float *into, const float *values, size_t n, float weight);
     void (*scale)(float *values, size_t n, float factor);
     void (*outer_step)(float *master, float *momentum, float *merged, size_t n, swarm_outer_rates rates);
+    void (*decay_and_step)(float *master, const float *replica, float *momentum, float *merged, size_t n, float decay,
+                           swarm_outer_rates rates);
     double (*sum_of_squares)(const float *values, size_t n);
     uint32_t (*largest_key)(const float *values, size_t n);
 

@@ -9,6 +9,10 @@ typedef struct {
     uint8_t *out;
     size_t capacity, length;
     member member;
+    /* For the fused passes. `moved` is the values, which are then writable. */
+    float *moved, *replica;
+    const swarm_step *step;
+    swarm_outer_rates rates;
 } encoder;
 
 static swarm_status emit(encoder *e, const void *bytes, size_t length) {
@@ -49,23 +53,35 @@ static swarm_ahead inputs_ahead(const swarm_inputs *inputs, uint64_t start, size
                          n * sizeof(float)};
 }
 
+static void step_block(const encoder *e, uint64_t start, size_t n) {
+    float *master = e->moved + start, *momentum = e->step->momentum + start, *merged = e->step->merged + start;
+    if (e->inputs.decay == 0) e->backend->outer_step(master, momentum, merged, n, e->rates);
+    else e->backend->decay_and_step(master, e->replica + start, momentum, merged, n, e->inputs.decay, e->rates);
+}
+
 static swarm_status encode_block(encoder *e, uint64_t start, size_t n) {
     swarm_block block;
     swarm_kept kept;
     swarm_ahead ahead = inputs_ahead(&e->inputs, start, n);
-    float *error = e->inputs.error, *decoded = block.values;
+    float *error = e->inputs.error, *replica = e->replica, *decoded = block.values;
     fetch_pages(&ahead, BLOCK * sizeof(float));
+    if (e->step) step_block(e, start, n);
     e->backend->load(&e->inputs, start, n, &ahead, &block);
     if (block.largest_key >= KEY_INFINITE) return SWARM_NON_FINITE;
+    if (e->moved && !replica && e->inputs.decay != 0)
+        e->backend->accumulate(e->moved + start, block.values, n, -e->inputs.decay);
     if (is_exact(e->format)) {
+        if (replica) memcpy(replica + start, block.values, n * sizeof(float));
         if (error) memset(error + start, 0, n * sizeof(float));
         return emit(e, block.values, n * sizeof(float));
     }
     e->backend->select(&block, quota(e->format, n), &ahead, &kept);
-    swarm_status status = emit_kept(e, &kept, n, &ahead, error ? decoded : NULL);
+    swarm_status status = emit_kept(e, &kept, n, &ahead, error || replica ? decoded : NULL);
     fetch_rest(&ahead);
     if (error)
         for (size_t i = 0; i < kept.count; i++) error[start + kept.positions[i]] = kept.values[i] - decoded[i];
+    if (replica)
+        for (size_t i = 0; i < kept.count; i++) replica[start + kept.positions[i]] += decoded[i];
     return status;
 }
 
@@ -85,6 +101,8 @@ static swarm_status encode_if_mine(encoder *e, uint64_t start, size_t n) {
 static swarm_status encode_tensors(encoder *e, const uint8_t *used, double decay) {
     fp_mode callers = enter_ieee_mode();
     e->inputs.decay = to_fp32(decay);
+    const swarm_step *step = e->step;
+    if (step) e->rates = outer_rates(step->keep, step->gain, step->direct, step->carried);
     swarm_status status = SWARM_OK;
     uint64_t end = 0;
     for (size_t t = 0; t < e->format->tensors && !status; t++) {
@@ -117,10 +135,28 @@ swarm_status swarm_encode_with_error(const swarm_backend *backend, const swarm_f
     return encode(&e, used, decay, length);
 }
 
+static void encode_in_team(encoder *e, swarm_team *team, const uint8_t *used, double decay) {
+    e->member.team = team;
+    report(&e->member, is_valid_format(e->format) ? encode_tensors(e, used, decay) : SWARM_BAD_FORMAT);
+}
+
 void swarm_team_encode(swarm_team *team, const swarm_backend *backend, const swarm_format *format, const uint8_t *used,
                        const float *values, const float *minus, float *error, double decay, uint8_t *out) {
-    encoder e = {backend, format, {values, minus, .error = error}, .out = out, .member = {.team = team}};
-    report(&e.member, is_valid_format(format) ? encode_tensors(&e, used, decay) : SWARM_BAD_FORMAT);
+    encoder e = {backend, format, {values, minus, .error = error}, .out = out};
+    encode_in_team(&e, team, used, decay);
+}
+
+void swarm_team_encode_delta(swarm_team *team, const swarm_backend *backend, const swarm_format *format,
+                             const uint8_t *used, float *weights, const float *replica, double decay, uint8_t *out) {
+    encoder e = {backend, format, {weights, .minus = replica}, .out = out, .moved = weights};
+    encode_in_team(&e, team, used, decay);
+}
+
+void swarm_team_commit(swarm_team *team, const swarm_backend *backend, const swarm_format *format, const uint8_t *used,
+                       float *master, float *replica, const swarm_step *step, uint8_t *out) {
+    swarm_inputs inputs = {master, .minus = is_exact(format) ? NULL : replica};
+    encoder e = {backend, format, inputs, .out = out, .moved = master, .replica = replica, .step = step};
+    encode_in_team(&e, team, used, step ? step->decay : 0);
 }
 
 swarm_status swarm_team_encoded(const swarm_team *team, const swarm_format *format, const uint8_t *used, uint8_t *out,

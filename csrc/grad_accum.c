@@ -16,7 +16,6 @@ void swarm_scale(const swarm_backend *backend, float *values, size_t n, double f
 void swarm_outer_step(const swarm_backend *backend, float *master, float *momentum, float *merged, size_t n,
                       double keep, double gain, double direct, double carried) {
     fp_mode callers = enter_ieee_mode();
-    swarm_outer_rates rates = {to_fp32(keep), to_fp32(gain), to_fp32(direct), to_fp32(carried)};
-    backend->outer_step(master, momentum, merged, n, rates);
+    backend->outer_step(master, momentum, merged, n, outer_rates(keep, gain, direct, carried));
     leave_ieee_mode(callers);
 }

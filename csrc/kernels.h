@@ -18,6 +18,7 @@ KERNEL size_t list_ones(const uint8_t *bytes, size_t length, uint16_t *ones);
 
 #define KERNEL_TABLE                                                                                                   \
     {                                                                                                                  \
-        .accumulate = accumulate, .scale = scale, .outer_step = outer_step, .sum_of_squares = sum_of_squares,          \
-        .largest_key = largest_key, .load = load_block, .select = select_largest, .pack = pack, .unpack = unpack,      \
+        .accumulate = accumulate, .scale = scale, .outer_step = outer_step, .decay_and_step = decay_and_step,          \
+        .sum_of_squares = sum_of_squares, .largest_key = largest_key, .load = load_block, .select = select_largest,    \
+        .pack = pack, .unpack = unpack,                                                                                \
     }

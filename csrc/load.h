@@ -4,8 +4,6 @@
  */
 #include "backend.h"
 
-enum { LEAD = 8 * SPAN }; /* floats between a prefetch within the block and its load */
-
 /* `other` is the error or the minus, and `tops` the largest peak so far in each lane. `with_error` is a constant
  * wherever this is inlined. */
 KERNEL __attribute__((always_inline)) void load_span(int with_error, const float *values, const float *other,

@@ -23,6 +23,31 @@ KERNEL void outer_step(float *master, float *momentum, float *merged, size_t n, 
     }
 }
 
+KERNEL void decay_and_step_some(float *restrict master, const float *restrict replica, float *restrict momentum,
+                                float *restrict merged, size_t n, float decay, swarm_outer_rates rates) {
+    VECTOR_LOOP
+    for (size_t i = 0; i < n; i++) {
+        float delta = merged[i], decayed = master[i] - decay * (master[i] - replica[i]);
+        float moving = rates.keep * momentum[i] + rates.gain * delta;
+        momentum[i] = moving;
+        master[i] = decayed + (rates.direct * delta + rates.carried * moving);
+        merged[i] = 0;
+    }
+}
+
+KERNEL void decay_and_step(float *master, const float *replica, float *momentum, float *merged, size_t n, float decay,
+                           swarm_outer_rates rates) {
+    swarm_ahead weights = {(uintptr_t)master, .second = (uintptr_t)replica};
+    swarm_ahead moves = {(uintptr_t)momentum, .second = (uintptr_t)merged};
+    size_t i = 0;
+    for (; i + LINE <= n; i += LINE) {
+        fetch_line(&weights, (i + LEAD) * sizeof(float));
+        fetch_line(&moves, (i + LEAD) * sizeof(float));
+        decay_and_step_some(master + i, replica + i, momentum + i, merged + i, LINE, decay, rates);
+    }
+    decay_and_step_some(master + i, replica + i, momentum + i, merged + i, n - i, decay, rates);
+}
+
 KERNEL double sum_of_squares(const float *values, size_t n) {
     enum { LANES = 16 };
     double lanes[LANES] = {0}, sum = 0;

@@ -90,6 +90,41 @@ void swarm_team_encode(swarm_team *team, const swarm_backend *backend, const swa
 swarm_status swarm_team_encoded(const swarm_team *team, const swarm_format *format, const uint8_t *used, uint8_t *out,
                                 size_t *length);
 
+/* The fused passes of an exchange. Each gives the bits of the separate calls, but goes through memory only once. The two
+ * that encode end with swarm_team_encoded, and after a failure their floats are partly updated. */
+
+/* Encodes gap = weights - replica, and then weights -= decay * gap. */
+void swarm_team_encode_delta(swarm_team *team, const swarm_backend *backend, const swarm_format *format,
+                             const uint8_t *used, float *weights, const float *replica, double decay, uint8_t *out);
+
+/* master -= decay * (master - replica), and then as swarm_outer_step. */
+typedef struct {
+    float *momentum, *merged;
+    double decay, keep, gain, direct, carried;
+} swarm_step;
+
+/* Takes the step unless it is NULL; encodes master - replica; replica += decoded.
+ * With the codec `none` it encodes master, and replica = master. */
+void swarm_team_commit(swarm_team *team, const swarm_backend *backend, const swarm_format *format, const uint8_t *used,
+                       float *master, float *replica, const swarm_step *step, uint8_t *out);
+
+/* A payload with the factor of its values. `taken` is how far it has been read, and starts at 0. */
+typedef struct {
+    const swarm_format *format;
+    const uint8_t *payload;
+    size_t length, taken;
+    double weight;
+} swarm_addend;
+
+/* replica += commit; weights += commit; weights += own, unless that is NULL. Both formats must have the same sizes.
+ * It ends with swarm_team_decoded. */
+void swarm_team_apply(swarm_team *team, const swarm_backend *backend, const swarm_addend *commit,
+                      const swarm_addend *own, float *replica, float *weights);
+
+/* Adds one tensor of each addend to `into`, which has that tensor's size. The formats must have the same sizes, and
+ * calls must come in order for every tensor that any addend has. Safe on any bytes, but blind to trailing ones. */
+swarm_status swarm_merge(const swarm_backend *backend, swarm_addend *addends, size_t count, size_t tensor, float *into);
+
 typedef enum { SWARM_CHECK, SWARM_ADD, SWARM_ASSIGN } swarm_action;
 void swarm_team_decode(swarm_team *team, const swarm_backend *backend, const swarm_format *format,
                        const uint8_t *payload, size_t length, swarm_action action, float *into, double weight);

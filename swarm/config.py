@@ -140,11 +140,13 @@ class Config:
     tokens: Count | None = option(None, "N", "or: tokens to train on")
     batch_size: Count = option(32, "N", "the global batch: samples in one step, summed over all workers")
 
-    optimizer: Literal["adamw", "sgd", "lbfgs"] = option(
+    optimizer: Literal["adamw", "soap", "muon", "sgd", "lbfgs"] = option(
         "adamw",
         "",
-        "sgd uses --beta1 as its momentum; lbfgs needs --mode gradient and a batch of all the data, and defaults to "
-        "a constant learning rate of 1 with no warm-up, weight decay, clipping or compression",
+        "soap and muon step the hidden layers' matrices, at AdamW's --lr, and leave the rest to AdamW; soap is best "
+        "for pretraining, and muon suits gradient mode or up to two workers; sgd uses --beta1 as its momentum; lbfgs "
+        "needs --mode gradient and a batch of all the data, and defaults to a constant learning rate of 1 with no "
+        "warm-up, weight decay, clipping or compression",
         "optimizer",
     )
     lr: Positive | None = option(
@@ -152,7 +154,15 @@ class Config:
         "X",
         "the peak learning rate, unless the Task sets it (1e-3; fine-tuning 5e-5, with LoRA 3e-4)",
     )
-    min_lr: NonNegative | None = option(None, "X", "the learning rate after the cosine decay (a tenth of the peak)")
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = option(
+        "cosine",
+        "",
+        "how the learning rate falls after the warm-up; wsd holds the peak, and falls linearly over --decay-steps",
+    )
+    decay_steps: Count | None = option(
+        None, "N", "steps at the end in which --schedule wsd decays (a fifth of the run)"
+    )
+    min_lr: NonNegative | None = option(None, "X", "the learning rate at the end of the decay (a tenth of the peak)")
     warmup_steps: Natural | None = option(None, "N", "steps of linear warm-up (a tenth of the run, up to 100)")
     beta1: Fraction | None = option(None, "X", "decay rate of Adam's first moment (0.6; gradient mode 0.9)")
     beta2: Fraction = option(0.99, "X", "decay rate of Adam's second moment")
@@ -177,6 +187,12 @@ class Config:
     down_codec: str | None = option(None, "CODEC", "the same for downloads (topk:0.1:2; gradient mode dense:2)")
     outer_lr: Positive | None = option(None, "X", "a fixed outer learning rate, as in DiLoCo (derived each round)")
     outer_momentum: Fraction = option(DEFAULT_OUTER_MOMENTUM, "X", "Nesterov momentum of the outer optimizer")
+    outer_whitening: Annotated[float, Meta(ge=0, le=1)] | None = option(
+        None,
+        "X",
+        "how far to equalize the singular values of each hidden matrix's pseudo-gradient, from 0 to 1 (for a new "
+        "built-in model with a derived --outer-lr, from 0 at four workers to 1 at eight; otherwise 0)",
+    )
     quorum: Count | None = option(None, "N", "end a round once N workers' updates are in; 1 is asynchronous training")
     max_staleness: Natural = option(8, "ROUNDS", "refuse a worker's update that is more than this many rounds late")
 
@@ -385,6 +401,11 @@ def _check_combinations(config: Config) -> None:
     # In other cases the peak learning rate depends on the model or Task.optimizer, and is checked when the run starts.
     if config.lr and config.task is None and (config.min_lr or 0) > config.lr:
         raise UsageError(f"--min-lr {config.min_lr} is above --lr {config.lr}")
+    if config.decay_steps is not None and config.schedule != "wsd":
+        raise UsageError(
+            f"--decay-steps is for --schedule wsd, not {config.schedule}: give that schedule, or unset it with "
+            '--decay-steps ""'
+        )
     if config.optimizer == "lbfgs" and config.mode != "gradient":
         raise UsageError("--optimizer lbfgs takes one gradient a round: add --mode gradient")
     if config.optimizer == "lbfgs" and config.quorum is not None:

@@ -66,8 +66,9 @@ static uint64_t encode_once(const way *w, const float *minus, float *error) {
     size_t capacity = swarm_capacity(&m->format);
     payload out = {allocate(capacity), 0};
     swarm_status status;
+    job.kind = ENCODE, job.minus = minus;
     if (w->in_team)
-        status = team_encode(w->backend, m, minus, error, w->factor, &out);
+        status = team_encode(w->backend, m, error, w->factor, &out);
     else if (error)
         status = swarm_encode_with_error(w->backend, &m->format, m->used, m->values, error, w->factor, out.bytes,
                                          capacity, &out.length);
@@ -79,12 +80,35 @@ static uint64_t encode_once(const way *w, const float *minus, float *error) {
     return hash;
 }
 
+/* The passes that also move the weights. They exist only for teams. */
+static uint64_t encode_fused(const way *w, int kind, int with_step) {
+    const message *m = w->m;
+    size_t n = m->size;
+    float *weights = copy_floats(m->values, n), *replica = copy_floats(m->others, n);
+    swarm_step step = {copy_floats(m->others, n), copy_floats(m->values, n), w->factor, 0.6, 0.2, 0.7, 0.1};
+    payload out = {allocate(swarm_capacity(&m->format)), 0};
+    job.kind = kind, job.replica = replica, job.step = with_step ? &step : NULL;
+    swarm_status status = team_encode(w->backend, m, weights, w->factor, &out);
+    REQUIRE(status == SWARM_OK || status == SWARM_NON_FINITE);
+    uint64_t hash = mix_bytes(0, out.bytes, status ? 0 : out.length);
+    float *written[] = {weights, replica, step.momentum, step.merged};
+    for (size_t i = 0; i < 4; i++) {
+        if (!status) hash = mix_floats(hash, written[i], n);
+        free(written[i]);
+    }
+    free(out.bytes);
+    return hash;
+}
+
 static uint64_t try_encoding(const way *w) {
     float *error = copy_floats(w->m->others, w->m->size);
     uint64_t hash = encode_once(w, NULL, NULL);
     hash = mix(hash, encode_once(w, w->m->others, NULL));
     hash = mix(hash, encode_once(w, w->m->values, NULL));
     hash = mix(hash, encode_once(w, NULL, error));
+    hash = mix(hash, encode_fused(w, ENCODE_DELTA, 0));
+    hash = mix(hash, encode_fused(w, COMMIT, 0));
+    hash = mix(hash, encode_fused(w, COMMIT, 1));
     free(error);
     return hash;
 }
@@ -97,6 +121,27 @@ static swarm_status decode_once(const way *w, swarm_action action, float *into, 
     return swarm_add(w->backend, format, w->p.bytes, w->p.length, into, w->factor);
 }
 
+/* Applying and merging must give what adding gives. `added` is the others plus the payload, if `status` is good. */
+static void require_combined(const way *w, swarm_status status, const float *added) {
+    const swarm_format *format = &w->m->format;
+    size_t n = w->m->size;
+    float *replica = copy_floats(w->m->others, n), *weights = copy_floats(w->m->others, n);
+    float *merged = copy_floats(w->m->others, n), *into = merged;
+    swarm_addend own = {format, w->p.bytes, w->p.length, .weight = w->factor}, addend = own;
+    REQUIRE(team_apply(w->backend, w->m, w->p, &own, replica, weights) == status);
+    swarm_status merging = SWARM_OK;
+    for (size_t t = 0; t < format->tensors && !merging; into += format->sizes[t++])
+        merging = swarm_merge(w->backend, &addend, 1, t, into);
+    if (!status) {
+        REQUIRE(!merging && mix_floats(0, merged, n) == mix_floats(0, added, n));
+        swarm_add(w->backend, format, w->p.bytes, w->p.length, replica, w->factor);
+        REQUIRE(mix_floats(0, replica, n) == mix_floats(0, weights, n));
+    }
+    free(replica);
+    free(weights);
+    free(merged);
+}
+
 static uint64_t try_decoding(const way *w) {
     size_t n = w->m->size;
     float *assigned = copy_floats(w->m->others, n), *added = copy_floats(w->m->others, n);
@@ -107,6 +152,7 @@ static uint64_t try_decoding(const way *w) {
     for (size_t i = 0; i < blocks; i++) total += squares[i];
     REQUIRE(decode_once(w, SWARM_ASSIGN, assigned, NULL) == status);
     REQUIRE(decode_once(w, SWARM_ADD, added, NULL) == status);
+    require_combined(w, status, added);
     REQUIRE(status != SWARM_OK || (isfinite(total) && w->backend->largest_key(assigned, n) < KEY_INFINITE));
     uint64_t hash = mix_bytes(0, squares, blocks * sizeof(double));
     hash = status ? status : mix_floats(mix_floats(hash, assigned, n), added, n);

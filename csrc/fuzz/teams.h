@@ -10,20 +10,35 @@ static struct {
     unsigned interruptions;
     payload bytes;
     const float *minus;
-    float *written; /* the error, or what is decoded into */
+    float *written; /* the error, the weights, or what is decoded into */
     double factor;
-    int encoding;
+    enum { ENCODE, ENCODE_DELTA, COMMIT, DECODE, APPLY } kind;
     swarm_action action;
+    float *replica;
+    const swarm_step *step;
+    const swarm_addend *own;
 } job;
 
 static void join_team(void) {
     const message *m = job.m;
-    if (job.encoding)
-        swarm_team_encode(&job.team, &job.hooked, &m->format, m->used, m->values, job.minus, job.written, job.factor,
-                          job.bytes.bytes);
-    else
-        swarm_team_decode(&job.team, &job.hooked, &m->format, job.bytes.bytes, job.bytes.length, job.action,
-                          job.written, job.factor);
+    const swarm_format *format = &m->format;
+    uint8_t *bytes = job.bytes.bytes;
+    swarm_addend commit = {format, bytes, job.bytes.length, .weight = 1};
+    switch (job.kind) {
+    case ENCODE:
+        swarm_team_encode(&job.team, &job.hooked, format, m->used, m->values, job.minus, job.written, job.factor, bytes);
+        break;
+    case ENCODE_DELTA:
+        swarm_team_encode_delta(&job.team, &job.hooked, format, m->used, job.written, job.replica, job.factor, bytes);
+        break;
+    case COMMIT:
+        swarm_team_commit(&job.team, &job.hooked, format, m->used, job.written, job.replica, job.step, bytes);
+        break;
+    case DECODE:
+        swarm_team_decode(&job.team, &job.hooked, format, bytes, job.bytes.length, job.action, job.written, job.factor);
+        break;
+    case APPLY: swarm_team_apply(&job.team, &job.hooked, &commit, job.own, job.replica, job.written); break;
+    }
 }
 
 static void perhaps_interrupt(void) {
@@ -60,13 +75,14 @@ static void run_team(const swarm_backend *backend, const message *m, payload byt
     join_team();
 }
 
-static swarm_status team_encode(const swarm_backend *backend, const message *m, const float *minus, float *error,
-                                double decay, payload *out) {
+/* The caller has set job.kind to one that encodes, and what that kind reads. */
+static swarm_status team_encode(const swarm_backend *backend, const message *m, float *written, double decay,
+                                payload *out) {
     uint64_t piece = random_piece(), pieces = swarm_piece_starts(&m->format, piece, NULL);
     uint64_t *starts = allocate((pieces + 1) * sizeof *starts), *lengths = allocate(pieces * sizeof *lengths);
     REQUIRE(swarm_piece_starts(&m->format, piece, starts) == pieces && starts[pieces] == swarm_capacity(&m->format));
-    job.team = (swarm_team){piece, starts, .lengths = lengths}, job.encoding = 1, job.minus = minus;
-    run_team(backend, m, *out, error, decay);
+    job.team = (swarm_team){piece, starts, .lengths = lengths};
+    run_team(backend, m, *out, written, decay);
     swarm_status status = swarm_team_encoded(&job.team, &m->format, m->used, out->bytes, &out->length);
     free(starts);
     free(lengths);
@@ -75,7 +91,14 @@ static swarm_status team_encode(const swarm_backend *backend, const message *m, 
 
 static swarm_status team_decode(const swarm_backend *backend, const message *m, payload p, swarm_action action,
                                 float *into, double weight, double *squares) {
-    job.team = (swarm_team){.piece = random_piece(), .squares = squares}, job.encoding = 0, job.action = action;
+    job.team = (swarm_team){.piece = random_piece(), .squares = squares}, job.kind = DECODE, job.action = action;
     run_team(backend, m, p, into, weight);
+    return swarm_team_decoded(&job.team);
+}
+
+static swarm_status team_apply(const swarm_backend *backend, const message *m, payload commit, const swarm_addend *own,
+                               float *replica, float *weights) {
+    job.team = (swarm_team){.piece = random_piece()}, job.kind = APPLY, job.own = own, job.replica = replica;
+    run_team(backend, m, commit, weights, 1);
     return swarm_team_decoded(&job.team);
 }

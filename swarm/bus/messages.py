@@ -424,6 +424,9 @@ class OptimizerSettings(Struct, frozen=True):
     eps: float
     weight_decay: float
     clip_norm: float
+    schedule: Literal["cosine", "linear", "wsd", "constant"] = "cosine"
+    decay_steps: int = 0  # of wsd
+    matrices: dict[str, int] = {}  # the tensors that SOAP or Muon steps, each with the axis of its inputs
 
 
 class Plan(Struct, frozen=True):

@@ -13,10 +13,11 @@ import torch
 from swarm import host
 from swarm.bus.messages import OptimizerSettings
 from swarm.codec import Codec, Layout
-from swarm.config import Config, checkpoint_interval, codecs, min_local_steps
+from swarm.config import Config, checkpoint_interval, codecs, explicit_settings, min_local_steps
 from swarm.coordinator.modes import MODES
 from swarm.monitor import formatting
 from swarm.monitor.formatting import plural
+from swarm.optim import soap
 from swarm.options import Count, Options, convert
 from swarm.recipes.factory import build_job
 from swarm.recipes.job import Job, check_lbfgs, check_round_memory, check_validation, log_warnings, optimizer_settings
@@ -39,6 +40,7 @@ log = logging.getLogger(__name__)
 # In copies of the trained weights: on the coordinator (master weights, replica, the round's sum and recent commits), on
 # a worker (weights, replica and gradient), and in a checkpoint. Each includes the optimizer's state and error feedback.
 _COPIES = {"delta": (5, 5, 3), "gradient": (7, 4, 4)}
+_MATRIX_STATE_COPIES = {"soap": 1.5, "muon": -0.5}  # beyond AdamW's, for a model that is too large to build here
 _BACKWARD_FACTOR = 2  # backward's temporaries, over what forward saves
 _REHEARSAL_COPIES = 6  # of the trained weights, at the peak of a dry run's step on the CPU
 _GPU_REHEARSAL_COPIES = 2  # in host memory, beside a GPU
@@ -68,6 +70,7 @@ class Estimate(NamedTuple):
     run_s: float | None
     link_bits_per_s: float | None
     overlaps: bool
+    recommends_soap: bool
 
     def __str__(self) -> str:
         size = formatting.size
@@ -89,7 +92,10 @@ class Estimate(NamedTuple):
             "a worker's first download": f"up to {size(self.join_bytes)}",
             "a worker's bytes a round": f"{size(self.up_bytes)} up, {size(self.down_bytes)} down",
         }
-        return "\n".join(f"{label:<28}{text}" for label, text in (lines | self._timings()).items())
+        lines |= self._timings()
+        if self.recommends_soap:
+            lines["recommended"] = "--optimizer soap, which pretrains to a lower loss in the same steps"
+        return "\n".join(f"{label:<28}{text}" for label, text in lines.items())
 
     def _timings(self) -> dict[str, str]:
         if self.round_s is None or self.run_s is None or self.link_bits_per_s is None:
@@ -119,9 +125,11 @@ class _Model(NamedTuple):
     sent_frozen_bytes: int
     up_bytes: float  # of a contribution
     commit_bytes: float
+    matrix_state_bytes: float  # what SOAP keeps beyond AdamW's state; negative for Muon, which keeps less
     buffer_bytes: int = 0
     hook_bytes: int = 0
     sample_s: float | None = None
+    matrix_step_s: float = 0.0
     sample_bytes: float = 0.0
     micro_batch: int | None = None
 
@@ -151,14 +159,16 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     halved = [options.gradient_dtype, options.moment1_dtype, options.moment2_dtype].count("bf16")
     round_steps = min(steps, min_local_steps(config))
     round_samples, rounds = round_steps * config.batch_size / workers, steps / round_steps
-    round_s = None if model.sample_s is None else model.sample_s * round_samples
+    round_s = None if model.sample_s is None else model.sample_s * round_samples + model.matrix_step_s * round_steps
+    on_worker = model.matrix_state_bytes if TRAINERS[config.mode].has_optimizer else 0
+    on_coordinator = model.matrix_state_bytes - on_worker
     probed = min(len(job.task.data), 256)
     down = model.commit_bytes + round_samples * len(job.lease_payload(((0, probed),), config.seed)) / probed
 
     # L-BFGS has a direction and a gradient in place of Adam's moments, and two more copies for each step that it keeps.
     history = 2 * config.lbfgs_history if config.optimizer == "lbfgs" else 0
     kept = config.keep_checkpoints + 1  # and the one being written
-    checkpoint = (checkpoint_copies + history) * size + model.frozen_bytes
+    checkpoint = (checkpoint_copies + history) * size + on_coordinator + model.frozen_bytes
     best = 2 * (size + model.frozen_bytes) if config.keep_best else 0  # the old weights stay until the new are written
     every_steps, every_s = checkpoint_interval(config)
     rounds_between = every_steps / round_steps if every_steps else (every_s or 0) / (round_s or _UNTIMED_ROUND_S)
@@ -174,10 +184,12 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         micro_batch=model.micro_batch,
         coordinator_bytes=program_bytes
         + (coordinator_copies + history + bool(config.eval_every)) * size
+        + on_coordinator
         + model.frozen_bytes
         + 2 * model.sent_frozen_bytes,
         worker_bytes=program_bytes
         + (worker_copies - halved / 2) * size
+        + on_worker
         + model.held_frozen_bytes
         + model.hook_bytes
         + max(2 * model.sent_frozen_bytes, _BACKWARD_FACTOR * (model.micro_batch or 0) * model.sample_bytes),
@@ -191,6 +203,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         run_s=None if round_s is None else rounds * round_s,
         link_bits_per_s=None if round_s is None else 8 * (model.up_bytes + down) / round_s,
         overlaps=SYNCS[config.mode].overlaps,
+        recommends_soap=job.is_pretraining(config) and "optimizer" not in explicit_settings(config),
     )
 
 
@@ -223,6 +236,7 @@ def _measure_or_count(
         sent_frozen_bytes=(2 if is_narrow else 4) * size.frozen,
         up_bytes=up,
         commit_bytes=commit,
+        matrix_state_bytes=4 * size.trained * _MATRIX_STATE_COPIES.get(config.optimizer, 0),
     )
 
 
@@ -237,6 +251,7 @@ def _measure(
     sent_frozen_bytes = frozen.wire_bytes(model.frozen)
     frozen_specs = [spec for spec in model.specs() if spec.role == "frozen"]
     settings = _check_settings(job, config, model)
+    build.check_optimizer_options(options, settings)
 
     log.info("taking one step and timing a few passes on %s", device)
     runner = MicroBatchRunner(task, model, dataclasses.replace(options, micro_batch=None, profile=False))
@@ -252,12 +267,20 @@ def _measure(
         sent_frozen_bytes=sent_frozen_bytes,
         up_bytes=up + buffer_bytes,
         commit_bytes=commit + buffer_bytes,
+        matrix_state_bytes=4 * _matrix_state_floats(model, settings),
         buffer_bytes=buffer_bytes,
         hook_bytes=hook_bytes,
         sample_s=sample_s,
+        matrix_step_s=rehearsal.time_matrix_steps(model, settings, device if config.mode == "delta" else CPU),
         sample_bytes=sample_bytes,
         micro_batch=micro_batch,
     )
+
+
+def _matrix_state_floats(model: FlatModel, settings: OptimizerSettings) -> int:
+    if settings.optimizer == "muon":
+        return -sum(model.trained[name].numel() for name in settings.matrices)
+    return sum(soap.preconditioner_floats(model.trained[name].shape, axis) for name, axis in settings.matrices.items())
 
 
 def _check_settings(job: Job, config: Config, model: FlatModel | None) -> OptimizerSettings:

@@ -5,7 +5,7 @@ check their arguments, and then call the C in csrc/ (`native`) or, where that is
 factor, product and sum is rounded to fp32, so the bits are the same on each back end and with any number of threads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from swarm.codec import native, reference
 from swarm.codec.native import NUMPY, NativeCodec, backend
 from swarm.codec.reference import ReferenceCodec
-from swarm.codec.spec import BLOCK, SKETCH, CodecSpec, Contents, Flags, Floats, Layout
+from swarm.codec.spec import BLOCK, SKETCH, CodecSpec, Contents, Flags, Floats, Layout, OuterStep
 from swarm.errors import CodecError
 
-__all__ = ["Codec", "CodecSpec", "Contents", "Layout", "accumulate", "backend", "outer_step", "scale"]
+__all__ = ["Codec", "CodecSpec", "Contents", "Layout", "OuterStep", "accumulate", "backend", "outer_step", "scale"]
 
 T = TypeVar("T")
 Payload = bytes | bytearray | memoryview | NDArray[np.uint8]
+Engine = NativeCodec | ReferenceCodec
 _SKETCHED_FLOATS = 1024 * BLOCK  # a sketch of a larger layout samples evenly spaced blocks, about so many floats
 
 
@@ -34,8 +35,8 @@ class Codec:
     def __init__(self, spec: CodecSpec, layout: Layout, *, threads: int = 1) -> None:
         self.spec = spec
         self.layout = layout
-        threads = native.useful_threads(threads, layout.size)
-        self._engine = ReferenceCodec(spec, layout) if backend() == NUMPY else NativeCodec(spec, layout, threads)
+        self._threads, self._engine = threads, _engine(spec, layout, threads)
+        self._by_size: dict[int, Engine] = {}  # of a single tensor
         self.capacity: int = self._engine.capacity  # no valid payload has more bytes than this
 
     def encode(self, values: Floats, *, minus: Floats | None = None, used: Flags | None = None) -> memoryview:
@@ -52,6 +53,62 @@ class Codec:
         """
         inputs = self._floats("gradient", gradient), self._floats("error", error, writable=True), decay
         return memoryview(self._engine.encode_with_error(*inputs, used=self._flags(used)))
+
+    def encode_delta(self, weights: Floats, replica: Floats, decay: float, *, used: Flags | None = None) -> memoryview:
+        """Encodes the used tensors of `weights - replica`, and shrinks that gap by the fraction `decay`.
+
+        After a NonFiniteError, the weights are partly changed.
+        """
+        inputs = self._floats("weights", weights, writable=True), self._floats("replica", replica), decay
+        return memoryview(self._engine.encode_delta(*inputs, used=self._flags(used)))
+
+    def commit(self, master: Floats, replica: Floats, used: Flags, steps: Iterable[OuterStep] = ()) -> bytes:
+        """Takes the steps, encodes the used tensors of `master - replica`, and adds what was encoded to the replica.
+
+        The codec `none` encodes the master weights instead, and assigns them. Steps must be of used tensors, in order,
+        and each is asked for only when the one before is done. After a NonFiniteError, all buffers are partly changed.
+        """
+        self._floats("master", master, writable=True), self._floats("replica", replica, writable=True)
+        flags, steps = self._flags(used), iter(steps)
+        if (step := next(steps, None)) is None:
+            return bytes(self._engine.commit(master, replica, None, used=flags))
+        parts = [np.packbits(used, bitorder="little").tobytes()]
+        for tensor in np.flatnonzero(used).tolist():
+            size, span = self.layout.sizes[tensor], self.layout.span(tensor)
+            if own := step if step and step.tensor == tensor else None:
+                _check_floats("momentum", own.momentum, size, writable=True)
+                _check_floats("merged", own.merged, size, writable=True)
+            if size not in self._by_size:
+                self._by_size[size] = _engine(self.spec, Layout([size]), self._threads)
+            alone = self._by_size[size].commit(master[span], replica[span], own, used=None)
+            parts.append(bytes(alone[1:]))  # without its own bitmap
+            step = next(steps, None) if own else step
+        if step:
+            raise ValueError(f"the step of tensor {step.tensor} is out of order, or that tensor is not used")
+        return b"".join(parts)
+
+    def apply(
+        self, commit: Payload, replica: Floats, weights: Floats, own: tuple["Codec", Payload, float] | None = None
+    ) -> None:
+        """Adds the commit to both vectors, and then `own`, a payload with its codec and weight, to the weights."""
+        if own and own[0].layout != self.layout:
+            raise ValueError("both codecs must have the same layout")
+        buffers = self._floats("replica", replica, writable=True), self._floats("weights", weights, writable=True)
+        self._decode(self._engine.apply, commit, *buffers, own and (own[0]._engine, _view(own[1]), own[2]))
+
+    def merge(
+        self, weighted: Sequence[tuple[Payload, float]], used: Flags, scratch: Floats
+    ) -> Iterator[tuple[int, Floats]]:
+        """Yields each used tensor's number and its weighted sum over checked payloads, which have no other tensors.
+
+        The sum is added to the start of `scratch`, which so stays in the cache. Zero it before asking for the next.
+        """
+        if len(_check_floats("scratch", scratch, writable=True)) < max(self.layout.sizes, default=0):
+            raise ValueError(f"scratch must have at least {max(self.layout.sizes)} elements, not {len(scratch)}")
+        self._flags(used)
+        views = [(_view(payload), weight) for payload, weight in weighted]
+        for tensor in self._engine.merge(views, np.flatnonzero(used).tolist(), scratch):
+            yield tensor, scratch[: self.layout.sizes[tensor]]
 
     def check(self, payload: Payload) -> Contents:
         """Validates a whole payload, or raises CodecError."""
@@ -82,11 +139,20 @@ class Codec:
         return used.copy()  # so that the bitmap and the blocks agree even if another thread sets a flag meanwhile
 
     def _decode(self, function: Callable[..., T], payload: Payload, *outputs: Any) -> T:
-        data = np.frombuffer(payload, np.uint8).data
+        data = _view(payload)
         try:
             return function(data, *outputs)
         except CodecError as error:
             raise CodecError(f"a payload of {len(data)} bytes is not valid {self.spec}: {error}") from None
+
+
+def _engine(spec: CodecSpec, layout: Layout, threads: int) -> Engine:
+    threads = native.useful_threads(threads, layout.size)
+    return ReferenceCodec(spec, layout) if backend() == NUMPY else NativeCodec(spec, layout, threads)
+
+
+def _view(payload: Payload) -> memoryview:
+    return np.frombuffer(payload, np.uint8).data
 
 
 def accumulate(into: Floats, values: Floats, weight: float, *, threads: int = 1) -> None:

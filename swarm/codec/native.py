@@ -5,17 +5,17 @@ The C releases the GIL, so Python's threads are enough. csrc/team.h explains how
 
 import logging
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swarm.codec.spec import BLOCK, CodecSpec, Contents, Flags, Floats, Layout
+from swarm.codec.spec import BLOCK, CodecSpec, Contents, Flags, Floats, Layout, OuterStep
 from swarm.errors import CodecError, NonFiniteError, UsageError
 
 log = logging.getLogger(__name__)
@@ -68,16 +68,46 @@ class NativeCodec:
         value_bits = 0 if spec.exact else spec.value_bits
         self._format = ffi.new("swarm_format *", (self._sizes, len(layout.sizes), spec.keep, value_bits))
         self.capacity: int = lib.swarm_capacity(self._format)
+        self._piece = PIECE if threads > 1 else 2**64 - 1  # a single thread takes a payload as one piece
 
     def encode(self, values: Floats, *, minus: Floats | None, used: Flags | None) -> memoryview:
-        return self._encode(used, _pointer(values), _pointer(minus), ffi.NULL, 0.0)
+        return self._encode(lib.swarm_team_encode, used, _pointer(values), _pointer(minus), ffi.NULL, 0.0)
 
     def encode_with_error(self, gradient: Floats, error: Floats, decay: float, *, used: Flags | None) -> memoryview:
         try:
-            return self._encode(used, _pointer(gradient), ffi.NULL, _pointer(error), decay)
+            return self._encode(lib.swarm_team_encode, used, _pointer(gradient), ffi.NULL, _pointer(error), decay)
         except NonFiniteError:
             error.fill(0)
             raise
+
+    def encode_delta(self, weights: Floats, replica: Floats, decay: float, *, used: Flags | None) -> memoryview:
+        return self._encode(lib.swarm_team_encode_delta, used, _pointer(weights), _pointer(replica), decay)
+
+    def commit(self, master: Floats, replica: Floats, step: OuterStep | None, *, used: Flags | None) -> memoryview:
+        taken = ffi.NULL
+        if step:
+            buffers = {"momentum": _pointer(step.momentum), "merged": _pointer(step.merged)}
+            taken = ffi.new("swarm_step *", buffers | step.rates | {"decay": step.decay})
+        return self._encode(lib.swarm_team_commit, used, _pointer(master), _pointer(replica), taken)
+
+    def apply(
+        self, commit: memoryview, replica: Floats, weights: Floats, own: tuple[Self, memoryview, float] | None
+    ) -> None:
+        team = ffi.new("swarm_team *", {"piece": self._piece})
+        fields = [self._addend(commit, 1.0), *([own[0]._addend(*own[1:])] if own else [])]
+        addends = ffi.new("swarm_addend[]", fields)
+        arguments = addends, addends + 1 if own else ffi.NULL, _pointer(replica), _pointer(weights)
+        run_in_parallel([partial(lib.swarm_team_apply, team, self._backend, *arguments)] * self._threads)
+        _require_valid(lib.swarm_team_decoded(team))
+
+    def merge(
+        self, weighted: Sequence[tuple[memoryview, float]], tensors: Iterable[int], scratch: Floats
+    ) -> Iterator[int]:
+        fields = [self._addend(*each) for each in weighted]
+        addends, into = ffi.new("swarm_addend[]", fields), _pointer(scratch)
+        for tensor in tensors:
+            _require_valid(lib.swarm_merge(self._backend, addends, len(fields), tensor, into))
+            yield tensor
 
     def check(self, payload: memoryview) -> Contents:
         by_block = np.zeros(len(self._tensor_of_block))
@@ -94,22 +124,19 @@ class NativeCodec:
     def sketch(self, payload: memoryview, stride: int, into: Floats) -> None:
         with ffi.from_buffer("uint8_t[]", payload) as data:
             status = lib.swarm_sketch(self._backend, self._format, data, len(data), stride, _pointer(into))
-        if status != lib.SWARM_OK:
-            raise CodecError(_status_text(status))
+        _require_valid(status)
 
-    def _encode(self, used: Flags | None, values: Any, minus: Any, error: Any, decay: float) -> memoryview:
+    def _addend(self, payload: memoryview, weight: float) -> tuple[Any, ...]:
+        """The fields of a swarm_addend. The struct does not keep the payload's pointer alive, but this tuple does."""
+        return self._format, ffi.from_buffer("uint8_t[]", payload), len(payload), 0, weight
+
+    def _encode(self, encoder: Callable[..., None], used: Flags | None, *inputs: Any) -> memoryview:
         out, length = ffi.from_buffer("uint8_t[]", self._output), ffi.new("size_t *")
         flags = ffi.NULL if used is None else ffi.from_buffer("uint8_t[]", used)
-        inputs = self._backend, self._format, flags, values
-        if self._threads > 1:
-            lengths = ffi.new("uint64_t[]", len(self._piece_starts) - 1)
-            team = ffi.new("swarm_team *", (PIECE, self._piece_starts, lengths))
-            run_in_parallel([partial(lib.swarm_team_encode, team, *inputs, minus, error, decay, out)] * self._threads)
-            status = lib.swarm_team_encoded(team, self._format, flags, out, length)
-        elif error == ffi.NULL:
-            status = lib.swarm_encode(*inputs, minus, out, self.capacity, length)
-        else:
-            status = lib.swarm_encode_with_error(*inputs, error, decay, out, self.capacity, length)
+        lengths = ffi.new("uint64_t[]", len(self._piece_starts) - 1)
+        team = ffi.new("swarm_team *", (self._piece, self._piece_starts, lengths))
+        run_in_parallel([partial(encoder, team, self._backend, self._format, flags, *inputs, out)] * self._threads)
+        status = lib.swarm_team_encoded(team, self._format, flags, out, length)
         if status == lib.SWARM_NON_FINITE:
             raise NonFiniteError("the values to encode hold a NaN or an infinity")
         if status != lib.SWARM_OK:
@@ -119,13 +146,11 @@ class NativeCodec:
     def _decode(
         self, payload: memoryview, action: int, into: Floats | None, weight: float, squares: Any = None
     ) -> None:
-        piece = PIECE if self._threads > 1 else 2**64 - 1  # a single thread takes the payload as one piece
-        team = ffi.new("swarm_team *", {"piece": piece, "squares": ffi.NULL if squares is None else squares})
+        team = ffi.new("swarm_team *", {"piece": self._piece, "squares": ffi.NULL if squares is None else squares})
         with ffi.from_buffer("uint8_t[]", payload) as data:
             arguments = team, self._backend, self._format, data, len(data), action, _pointer(into), weight
             run_in_parallel([partial(lib.swarm_team_decode, *arguments)] * self._threads)
-        if (status := lib.swarm_team_decoded(team)) != lib.SWARM_OK:
-            raise CodecError(_status_text(status))
+        _require_valid(lib.swarm_team_decoded(team))
 
     @cached_property
     def _output(self) -> memoryview:
@@ -138,8 +163,8 @@ class NativeCodec:
     @cached_property
     def _piece_starts(self) -> Any:
         """Where each piece's room in the output starts, and then the capacity."""
-        starts = ffi.new("uint64_t[]", lib.swarm_piece_starts(self._format, PIECE, ffi.NULL) + 1)
-        lib.swarm_piece_starts(self._format, PIECE, starts)
+        starts = ffi.new("uint64_t[]", lib.swarm_piece_starts(self._format, self._piece, ffi.NULL) + 1)
+        lib.swarm_piece_starts(self._format, self._piece, starts)
         return starts
 
 
@@ -154,6 +179,11 @@ def apply(name: str, arrays: Sequence[Floats], factors: Collection[float], threa
 def _pointer(checked: Floats | None) -> Any:
     """The pointer keeps the array alive."""
     return ffi.NULL if checked is None else ffi.from_buffer("float[]", checked)
+
+
+def _require_valid(status: int) -> None:
+    if status != lib.SWARM_OK:
+        raise CodecError(_status_text(status))
 
 
 def _status_text(status: int) -> str:

@@ -11,14 +11,15 @@ quotient that is rounded to fp64 and then to fp32 equals the one that is rounded
 
 import bisect
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from typing import Any
+from itertools import islice
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swarm.codec.spec import BLOCK, SHORT_BLOCK_KEEPS, SKETCH, CodecSpec, Contents, Flags, Floats, Layout
+from swarm.codec.spec import BLOCK, SHORT_BLOCK_KEEPS, SKETCH, CodecSpec, Contents, Flags, Floats, Layout, OuterStep
 from swarm.errors import CodecError, NonFiniteError
 
 Ints = NDArray[np.int64]
@@ -73,6 +74,41 @@ class ReferenceCodec:
             raise
         self.add(payload, error, -1.0)
         return payload
+
+    def encode_delta(self, weights: Floats, replica: Floats, decay: float, *, used: Flags | None = None) -> bytes:
+        payload = self.encode(weights, minus=replica, used=used)
+        for span in self._blocks(self._all_if_none(used)):
+            _decay_gap(weights[span], replica[span], decay)
+        return payload
+
+    def commit(self, master: Floats, replica: Floats, step: OuterStep | None, *, used: Flags | None = None) -> bytes:
+        if step:
+            _decay_gap(master, replica, step.decay)
+            outer_step(master, step.momentum, step.merged, **step.rates)
+        payload = self.encode(master, minus=None if self.spec.exact else replica, used=used)
+        (self.assign if self.spec.exact else self.add)(payload, replica)
+        return payload
+
+    def apply(
+        self, commit: memoryview, replica: Floats, weights: Floats, own: tuple[Self, memoryview, float] | None
+    ) -> None:
+        self.add(commit, replica)
+        self.add(commit, weights)
+        if own:
+            own[0].add(own[1], weights, own[2])
+
+    def merge(
+        self, weighted: Sequence[tuple[memoryview, float]], tensors: Iterable[int], scratch: Floats
+    ) -> Iterator[int]:
+        addends = [(self._read_bitmap(_Reader(each)), self._decode(each), weight) for each, weight in weighted]
+        for tensor in tensors:
+            first, blocks = self.layout.offsets[tensor], -(-self.layout.sizes[tensor] // BLOCK)
+            with np.errstate(all="ignore"):
+                for used, decoded, weight in addends:
+                    for span, positions, values in islice(decoded, blocks if used[tensor] else 0):
+                        block = scratch[span.start - first : span.stop - first]
+                        block[positions] = exactly(np.add, block[positions], _times(single(weight), values))
+            yield tensor
 
     def check(self, payload: bytes | memoryview) -> Contents:
         squares = np.zeros(len(self.layout.sizes))
@@ -152,6 +188,12 @@ def outer_step(
             move = exactly(np.add, _times(directs, merged[span]), _times(carries, momentum[span]))
             master[span] = exactly(np.add, master[span], move)
     merged.fill(0)
+
+
+def _decay_gap(values: Floats, toward: Floats, rate: float) -> None:
+    with np.errstate(all="ignore"):
+        if single(rate).view(np.uint32) << 1:  # by its bits, since a comparison may flush a denormal
+            accumulate(values, exactly(np.subtract, values, toward), -rate)
 
 
 def _hash_block(block: int) -> int:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ BLOCK = 4096  # top-k selects within blocks of so many values
 SHORT_BLOCK_KEEPS = 16  # a tensor's last, shorter block keeps at least so many values, whatever the density
 SKETCH = 32768  # floats in a count sketch
 VALUE_BITS = (1, 2, 4, 8, 16, 32)
+_ALIGNMENT = 64  # bytes
 
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
@@ -87,6 +88,25 @@ class Layout:
 
     def span(self, tensor: int) -> slice:
         return slice(self.offsets[tensor], self.offsets[tensor] + self.sizes[tensor])
+
+
+def aligned_zeros(size: int) -> Floats:
+    """Floats that start a cache line, on huge pages where there are any. They take no memory until they are written.
+
+    numpy aligns to only 16 bytes, and torch asks for no huge pages. Either slows the passes of an exchange.
+    """
+    spare = np.zeros(size + _ALIGNMENT // 4, np.float32)
+    return spare[-spare.ctypes.data % _ALIGNMENT // 4 :][:size]
+
+
+class OuterStep(NamedTuple):
+    """One tensor's outer step: `master -= decay * (master - replica)`, and then `codec.outer_step` with `rates`."""
+
+    tensor: int
+    merged: Floats
+    decay: float
+    rates: dict[str, float]
+    momentum: Floats
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ from msgspec import UNSET
 from torch import Tensor
 
 from swarm import codec
-from swarm.codec import CodecSpec
+from swarm.codec import CodecSpec, OuterStep
 from swarm.config import Config, codecs
 from swarm.coordinator.core.events import CloseRound
 from swarm.coordinator.core.shares import fleet_lr_scale
@@ -20,7 +20,7 @@ from swarm.errors import NonFiniteError
 from swarm.optim import inner
 from swarm.optim.gradient import OffloadedVector, StepGradient, l2_norm
 from swarm.optim.inner import OptimizerFactory, StepArgs
-from swarm.optim.outer import Momentum, OuterOptimizer, TensorStep, own_loop_decay_factor, residual_decay
+from swarm.optim.outer import NesterovMomentum, OuterOptimizer, TensorStep, own_loop_decay_factor, residual_decay
 from swarm.optim.placement import Placement, choose_placement
 from swarm.optim.shards import OptimizerSpec, StateTree, is_elementwise
 from swarm.storage import tensors
@@ -30,13 +30,16 @@ from swarm.sync.replica import Replica
 log = logging.getLogger(__name__)
 
 
-class MasterOptimizer(Momentum, Protocol):
+class MasterOptimizer(Protocol):
     """The optimizer of the master weights. Nothing outside it knows whether its state is sharded."""
 
     @property
     def kind(self) -> str: ...
 
     def step(self, gradients: Mapping[str, Tensor], args: StepArgs) -> None: ...
+
+    def outer_step(self, steps: Iterable[TensorStep], replica: Mapping[str, Tensor]) -> Iterable[OuterStep]:
+        """Takes the steps, or returns them for the commit to take."""
 
     def capture(self) -> OptimizerCapture:
         """Its state as it is now, for a checkpoint that another thread writes."""
@@ -52,9 +55,9 @@ class UnshardedOptimizer:
         self._optimizer = spec.build(Placement.single(spec.shapes).parts(0), master, lambda: custom)
         self.kind, self.step = self._optimizer.kind, self._optimizer.step
 
-    def outer_step(self, steps: Iterable[TensorStep]) -> None:
-        for name, merged, factors in steps:
-            self.step({name: merged}, StepArgs(factors={name: factors}))
+    def outer_step(self, steps: Iterable[TensorStep], replica: Mapping[str, Tensor]) -> Iterable[OuterStep]:
+        assert isinstance(self._optimizer, NesterovMomentum)
+        return map(self._optimizer.for_commit, steps)
 
     def capture(self) -> OptimizerCapture:
         return OptimizerCapture({"optimizer": self._optimizer.state()}, UNSET, [], holds=())
@@ -84,13 +87,21 @@ class Mode(ABC):
         """If so, the workers' learning rate also falls with their number."""
         return False
 
+    @property
+    def steps_by_tensor(self) -> bool:
+        """If so, it never needs more of the pseudo-gradient at once than one tensor."""
+        return False
+
     def residual_decay(self, spec: CodecSpec) -> float:
         """For a side that sends with this codec. Only a derived outer learning rate makes up for what decays."""
         return residual_decay(spec) if self.derives_outer_lr else 0.0
 
     @abstractmethod
-    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> None:
-        """Update the master weights, and leave `merged` zero. `step` is the run's, at the start of the round."""
+    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> Iterable[OuterStep]:
+        """Update the master weights, or return the steps by which `Codec.commit` will. Either leaves `merged` zero.
+
+        `step` is the run's, at the start of the round.
+        """
 
     @abstractmethod
     def reset_optimizer(self) -> None:
@@ -117,25 +128,31 @@ class DeltaMode(Mode):
     def derives_outer_lr(self) -> bool:
         return self._config.outer_lr is None
 
-    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> None:
+    @property
+    def steps_by_tensor(self) -> bool:
+        return self._ranks is None
+
+    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> Iterable[OuterStep]:
         lr_factor = decay_factor = 1.0
         if self._config.own_loop:  # swarm cannot lower their learning rate as their number grows, so it lowers its own
             lr_factor = fleet_lr_scale(min(closing.effective_workers / closing.round_fraction, closing.worker_count))
             decay_factor = own_loop_decay_factor(step / self._recipe.settings.steps)
         fraction, workers = closing.round_fraction, closing.effective_workers
-        self._outer.step(merged, fraction, workers, closing.lag, lr_factor, decay_factor)
+        steps = self._outer.steps(merged, fraction, workers, closing.lag, lr_factor, decay_factor)
+        return self.optimizer.outer_step(steps, self._master.views(torch.from_numpy(self._replica.values)))
 
     def reset_optimizer(self) -> None:
         config, (up, down) = self._config, codecs(self._config)
         self.optimizer = self._new_optimizer("outer")
+        derives_whitening = self._recipe.is_pretraining and self.derives_outer_lr
         self._outer = OuterOptimizer(
             self._master,
-            self._replica.values,
-            self.optimizer,
             lr=config.outer_lr,
             momentum=config.outer_momentum,
             density=up.density,
             residual_decay=self.residual_decay(down),
+            matrices=self._recipe.matrices if derives_whitening or config.outer_whitening else (),
+            whitening=config.outer_whitening,
         )
 
 
@@ -144,7 +161,7 @@ class GradientMode(Mode):
 
     is_journalled = False  # the journal has no optimizer state, so replaying it would not resume exactly
 
-    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> None:
+    def step(self, merged: PseudoGradient, closing: CloseRound, step: int) -> Iterable[OuterStep]:
         codec.scale(merged.values, 1 / merged.weight)
         gradient = torch.from_numpy(merged.values)
         if not (norm := l2_norm(gradient)).isfinite():
@@ -154,6 +171,7 @@ class GradientMode(Mode):
         self.optimizer.step(clipped, StepArgs(step, closing.round_fraction, closing.loss))
         gradient.zero_()
         merged.used[:] |= self._config.optimizer == "lbfgs"  # its history may move a tensor that had no gradient
+        return ()
 
     def reset_optimizer(self) -> None:
         is_lbfgs, is_custom = self._config.optimizer == "lbfgs", self._recipe.make_optimizer is not None
@@ -161,9 +179,9 @@ class GradientMode(Mode):
 
     def _tensors_that_stay_whole(self) -> tuple[list[str], str]:
         if (custom := self._recipe.make_optimizer) is None:
-            return [], ""
+            return list(self._recipe.settings.matrices), f"--optimizer {self._config.optimizer} needs whole matrices"
         parameters = dict(zip(self._master.trained, self._master.parameters, strict=True))
-        built = inner.build(custom, list(parameters.values()), self._recipe.settings)
+        built = inner.build(custom, parameters, self._recipe.settings)
         if not (optimizers := [each for each in built if not is_elementwise(type(each))]):
             return [], ""
         kinds = " or ".join(sorted({type(each).__name__ for each in optimizers}))

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -37,6 +37,8 @@ class Recipe:
 
     samples = 0  # in the dataset, which workers that read their own copy must have too
     make_optimizer: OptimizerFactory | None = None  # replaces the built-in optimizer in gradient mode
+    matrices: Collection[str] = ()  # the hidden layers' weights, which the outer optimizer may whiten
+    is_pretraining = False  # only then does it whiten them by default
     has_random_loss = False  # then healthy workers' updates differ widely even on the same samples
     needs_user_code = False  # workers must bring the user's code
     for_workers = b""  # sent to each worker as `Plan.recipe`

@@ -48,21 +48,19 @@ def commit_round(
     state.detach_readers()
 
     try:
-        # The optimizer moves the master weights.
-        if merged.used.any():
-            state.mode.step(merged, closing, first_step)
+        # The optimizer moves the master weights. Outer steps are left for the codec to take, in the same pass.
+        steps = state.mode.step(merged, closing, first_step) if merged.used.any() else ()
         state.has_residual |= merged.used
         # The commit is the compressed gap from the replica to them. What the codec drops stays in that gap, for later
         # commits to send: error feedback without a buffer. With the codec `none` it is the master weights themselves.
-        replica = None if codec.spec.exact else state.replica.values
-        encoded = codec.encode(state.master.weights.numpy(), minus=replica, used=state.has_residual)
+        # The replica moves by what the commit decodes to, as every worker's will, so all hold the same bits.
+        encoded = codec.commit(state.master.weights.numpy(), state.replica.values, state.has_residual, steps)
     except NonFiniteError:
         raise SwarmError(f"the weights overflowed at step {first_step}: lower --lr or --outer-lr") from None
     state.has_residual &= not codec.spec.exact
 
-    # The coordinator's replica follows from the same bytes as every worker's, so all hold the same bits.
     payload = b"".join((encoded, serialize.dump(buffers)))
-    state.replica.apply(codec, payload, len(encoded))
+    state.replica.apply_buffers(payload, len(encoded))
     state.master.set_buffers(state.replica.buffers)
     state.stamp = m.Stamp(parent.version + 1, state.replica.digest())
     state.committed |= closing.positions

@@ -17,6 +17,7 @@ import torch
 from msgspec import Struct, UnsetType
 from torch import Tensor
 
+from swarm import codec
 from swarm.errors import SwarmError
 from swarm.events import Summary
 from swarm.optim.inner import Optimizer, OptimizerFactory, StepArgs
@@ -170,13 +171,17 @@ class ShardedOptimizer:
                 for name, part in parts.items():
                     part.put(self._master[name], group.receive(part.take(self._master[name]), rank))
 
-    def outer_step(self, steps: Iterable[TensorStep]) -> None:
-        """All tensors in one exchange. The residual's decay has changed the master weights on rank 0."""
+    def outer_step(self, steps: Iterable[TensorStep], replica: Mapping[str, Tensor]) -> Iterable[codec.OuterStep]:
+        """All tensors in one exchange, after their residuals have decayed on rank 0. Nothing is left for the commit."""
         listed = list(steps)
-        args = StepArgs(factors={name: factors for name, _, factors in listed})
-        self.step({name: merged for name, merged, _ in listed}, args, with_master=True)
-        for _, merged, _ in listed:
-            merged.zero_()
+        for step in (each for each in listed if each.decay):
+            master = self._master[step.name].view(-1).numpy()
+            codec.accumulate(master, master - replica[step.name].view(-1).numpy(), -step.decay)
+        args = StepArgs(factors={step.name: step.rates for step in listed})
+        self.step({step.name: step.merged for step in listed}, args, with_master=True)
+        for step in listed:
+            step.merged.zero_()
+        return ()
 
     def capture(self) -> OptimizerCapture:
         """The shards stay on their ranks until they are read."""

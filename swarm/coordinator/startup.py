@@ -112,7 +112,7 @@ def new_state(
         replica=replica,
         has_residual=np.zeros(len(master.trained), dtype=bool),
         mode=mode,
-        merger=Merger(Codec(up, master.layout, threads=threads), replica),
+        merger=Merger(Codec(up, master.layout, threads=threads), replica, may_hold=mode.steps_by_tensor),
         committed=Positions(),
         stamp=Stamp(0, replica.digest()),
         progress=before_any_commit(schedule.lr_at(recipe.settings, 0)),

@@ -16,6 +16,7 @@ from swarm.errors import first_few
 from swarm.optim import schedule
 from swarm.optim.gradient import OffloadedVector, StepGradient, StochasticRounder, chunks
 from swarm.optim.placement import Shapes, TensorPart
+from swarm.optim.soap import Soap
 from swarm.options import Options
 from swarm.packages import gc_paused
 from swarm.sync.flat import FlatModel, FlatWeights
@@ -167,10 +168,10 @@ def clipped_gradients(grad: StepGradient, model: FlatWeights, clip_norm: float) 
 
 
 def build(
-    custom: OptimizerFactory | None, parameters: list[nn.Parameter], settings: OptimizerSettings
+    custom: OptimizerFactory | None, parameters: Mapping[str, nn.Parameter], settings: OptimizerSettings
 ) -> list[torch.optim.Optimizer]:
     with gc_paused():  # the first optimizer imports torch's compiler
-        return custom(parameters) if custom else [built_in_optimizer(parameters, settings)]
+        return custom(list(parameters.values())) if custom else built_in_optimizers(parameters, settings)
 
 
 def build_on_parts(
@@ -188,7 +189,7 @@ def build_on_parts(
     for name, shape in shapes.items():
         own = weights.get(name, torch.zeros(()))
         parameters[name] = nn.Parameter(own if own.shape == shape else own.new_zeros(()).expand(shape))
-    optimizers = build(custom, list(parameters.values()), settings)
+    optimizers = build(custom, parameters, settings)
     for optimizer in optimizers:
         drop_parameters(optimizer, {id(parameter) for name, parameter in parameters.items() if name not in weights})
         for name, part in parts.items():
@@ -203,7 +204,28 @@ def _slice(value: object, part: TensorPart) -> object:
     return part.take(value).clone() if isinstance(value, Tensor) and value.dim() else value
 
 
-def built_in_optimizer(parameters: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+def built_in_optimizers(
+    parameters: Mapping[str, nn.Parameter], settings: OptimizerSettings
+) -> list[torch.optim.Optimizer]:
+    """One of `settings.matrices`, if there are any, and one of the other parameters."""
+    rest = _elementwise_optimizer(
+        [each for name, each in parameters.items() if name not in settings.matrices], settings
+    )
+    return [_matrix_optimizer(parameters, settings), rest] if settings.matrices else [rest]
+
+
+def _matrix_optimizer(parameters: Mapping[str, nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
+    lr, decay, axes = settings.lr, settings.weight_decay, settings.matrices
+    if settings.optimizer == "muon":
+        matrices = [parameters[name] for name in axes]
+        return torch.optim.Muon(matrices, lr, decay, momentum=settings.beta1, adjust_lr_fn="match_rms_adamw")
+    groups = [
+        {"params": [parameters[name] for name in axes if axes[name] == axis], "input_axis": axis} for axis in (0, 1)
+    ]
+    return Soap(groups, lr, (settings.beta1, settings.beta2), settings.eps, decay)
+
+
+def _elementwise_optimizer(parameters: list[nn.Parameter], settings: OptimizerSettings) -> torch.optim.Optimizer:
     groups = [
         {"params": [p for p in parameters if p.dim() >= 2], "weight_decay": settings.weight_decay},
         {"params": [p for p in parameters if p.dim() < 2], "weight_decay": 0.0},
@@ -215,7 +237,7 @@ def built_in_optimizer(parameters: list[nn.Parameter], settings: OptimizerSettin
 
 
 class LowMemoryOptimizer:
-    """The built-in optimizers for a worker that keeps its gradient or their moments in bf16 or in host memory.
+    """AdamW and SGD for a worker that keeps its gradient or their moments in bf16 or in host memory.
 
     torch's fused kernels do the arithmetic, in fp32 and on one chunk at a time, so no full fp32 copy is ever made.
     """

@@ -6,18 +6,18 @@ learning rate goes from 1 toward the number of workers as the deltas' mean cosin
 oscillation, because after an overshoot all workers pull back the same way.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from swarm import codec
-from swarm.codec import CodecSpec
-from swarm.codec.spec import SHORT_BLOCK_KEEPS, Floats
+from swarm.codec import CodecSpec, OuterStep
+from swarm.codec.spec import SHORT_BLOCK_KEEPS, aligned_zeros
 from swarm.config import DEFAULT_OUTER_MOMENTUM
 from swarm.optim.inner import StepArgs
+from swarm.optim.whitening import derived_strength, whiten
 from swarm.sync.flat import FlatWeights
 from swarm.sync.merge import PseudoGradient
 
@@ -25,8 +25,15 @@ _MAX_DECAY = 0.2
 _DECAY_PER_DENSITY = 7.0
 _COSINE_MARGIN = 0.03  # added to the mean cosine, so that no number of workers gives a learning rate above 33
 
-# A tensor's name, its part of the pseudo-gradient, and the factors that `codec.outer_step` takes.
-TensorStep = tuple[str, Tensor, dict[str, float]]
+
+class TensorStep(NamedTuple):
+    """One tensor's outer step, which also zeroes `merged`."""
+
+    tensor: int
+    name: str
+    merged: Tensor  # its part of the pseudo-gradient
+    decay: float  # the fraction of master - replica that is dropped first
+    rates: dict[str, float]  # as `codec.outer_step` takes them
 
 
 def residual_decay(spec: CodecSpec) -> float:
@@ -62,29 +69,24 @@ def derived_lr(spread: float, effective_workers: float, round_fraction: float, d
     return max(1.0, float(workers / (1 + (workers - 1) * (mean_cosine + _COSINE_MARGIN))))
 
 
-class Momentum(Protocol):
-    """Where the outer momentum is kept: in this process, or sharded over ranks."""
-
-    def outer_step(self, steps: Iterable[TensorStep]) -> None:
-        """Update the momentum and the master weights, and zero the pseudo-gradient of these tensors."""
-
-
 class OuterOptimizer:
+    """Decides each tensor's step. `NesterovMomentum` has the state that the step changes."""
+
     def __init__(
         self,
         master: FlatWeights,
-        replica: Floats,
-        state: Momentum,
         lr: float | None,
         momentum: float,
         density: float = 1.0,
         residual_decay: float = 0.0,
+        matrices: Collection[str] = (),
+        whitening: float | None = None,
     ) -> None:
-        """Without `lr`, it is derived. `density` is the workers' codec's; `residual_decay` is for master - replica."""
-        self._master, self._replica, self._state = master, replica, state
+        """`lr` and the `whitening` of `matrices` are derived unless given. `density` is the workers' codec's."""
+        self._master, self._matrices, self._whitening = master, matrices, whitening
         self._lr, self._momentum, self._density, self._residual_decay = lr, momentum, density, residual_decay
 
-    def step(
+    def steps(
         self,
         merged: PseudoGradient,
         round_fraction: float,
@@ -92,8 +94,8 @@ class OuterOptimizer:
         lag: float = 0.0,
         lr_factor: float = 1.0,
         decay_factor: float = 1.0,
-    ) -> None:
-        """Move the master weights by `round_fraction` of a full round's step, and leave `merged` zero.
+    ) -> Iterator[TensorStep]:
+        """`round_fraction` of a full round's step. It is lazy, so that all passes over a tensor find it in the cache.
 
         `lag` is the fraction of their lease that the workers trained before the previous commit reached them. That
         delay acts as momentum does, so with a derived learning rate the momentum is lowered by it.
@@ -102,27 +104,25 @@ class OuterOptimizer:
         momentum = self._momentum if self._lr else self._momentum * (1 - lag)
         # More momentum than the default lengthens the step by itself, so a derived learning rate is lowered to match.
         damping = lr_factor * min(1.0, (1 - momentum) / (1 - DEFAULT_OUTER_MOMENTUM * (1 - lag)))
-        names, layout = list(self._master.trained), self._master.layout
-        views = self._master.views(torch.from_numpy(merged.values))
+        strength = derived_strength(effective_workers) if self._whitening is None else self._whitening
+        decay = round_fraction * decay_factor * self._residual_decay
+        names = list(self._master.trained)
+        for index, flat in merged.tensors(self._master.layout):
+            name, values, squares = names[index], torch.from_numpy(flat), merged.squares[index] * merged.weight
+            lr = self._lr or damping * self._derived_lr(values, squares, round_fraction, effective_workers)
+            values = values.view(self._master.trained[name].shape)
+            if strength and name in self._matrices:
+                whiten(values, strength)
+            # For a full round: momentum = mu * momentum + lr * g; master += lr * g + mu * momentum
+            gain = round_fraction * lr / merged.weight
+            keep, carried = 1 - round_fraction * (1 - momentum), round_fraction * momentum
+            yield TensorStep(
+                index, name, values, decay, {"keep": keep, "gain": gain, "direct": gain, "carried": carried}
+            )
 
-        def steps() -> Iterator[TensorStep]:  # lazily, so that all passes over a tensor find it in the cache
-            for index in map(int, np.flatnonzero(merged.used)):
-                name, span = names[index], layout.span(index)
-                lr = self._lr or damping * self._derived_lr(merged, index, round_fraction, effective_workers)
-                if self._residual_decay:
-                    replica = torch.from_numpy(self._replica[span])
-                    self._master.weights[span].lerp_(replica, round_fraction * decay_factor * self._residual_decay)
-                # For a full round: momentum = mu * momentum + lr * g; master += lr * g + mu * momentum
-                gain = round_fraction * lr / merged.weight
-                keep, carried = 1 - round_fraction * (1 - momentum), round_fraction * momentum
-                yield name, views[name], {"keep": keep, "gain": gain, "direct": gain, "carried": carried}
-
-        self._state.outer_step(steps())
-
-    def _derived_lr(self, merged: PseudoGradient, index: int, round_fraction: float, effective_workers: float) -> float:
-        values = torch.from_numpy(merged.values[self._master.layout.span(index)])
-        weighted_squares, squared_norm_of_sum = merged.squares[index] * merged.weight, float(values @ values)
-        spread = max(1.0, weighted_squares / squared_norm_of_sum) if squared_norm_of_sum else effective_workers
+    def _derived_lr(self, values: Tensor, squares: float, round_fraction: float, effective_workers: float) -> float:
+        squared_norm_of_sum = float(values @ values)
+        spread = max(1.0, squares / squared_norm_of_sum) if squared_norm_of_sum else effective_workers
         density = min(1.0, max(self._density, SHORT_BLOCK_KEEPS / max(1, len(values))))
         return derived_lr(spread, effective_workers, round_fraction, density)
 
@@ -134,8 +134,9 @@ class NesterovMomentum:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
-        # numpy's zeros take no memory until they are written, so none if `load` replaces them.
-        self._momentum = {name: torch.from_numpy(np.zeros(each.shape, np.float32)) for name, each in weights.items()}
+        self._momentum = {  # it takes no memory if `load` replaces it
+            name: torch.from_numpy(aligned_zeros(each.numel())).view(each.shape) for name, each in weights.items()
+        }
 
     def step(self, gradients: Mapping[str, Tensor], args: StepArgs) -> None:
         for name, merged in gradients.items():
@@ -143,6 +144,11 @@ class NesterovMomentum:
             codec.outer_step(
                 master, momentum, merged.view(-1).numpy(), **args.factors[name], threads=torch.get_num_threads()
             )
+
+    def for_commit(self, step: TensorStep) -> OuterStep:
+        """In place of `step`: the same arithmetic, for the codec to do in its pass over the master weights."""
+        merged, momentum = (each.view(-1).numpy() for each in (step.merged, self._momentum[step.name]))
+        return OuterStep(step.tensor, merged, step.decay, step.rates, momentum)
 
     def state(self) -> dict[str, Any]:
         return {"tensors": {name: {"momentum": each} for name, each in self._momentum.items()}}

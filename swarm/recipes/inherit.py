@@ -41,14 +41,21 @@ def _saved_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     remark = "That is with the saved settings of {}; for a new run give another --run-dir".format
     run = RunDir(str(given.get("run_dir") or Config.run_dir))
     if run.record_file.is_file():
-        return run.record().settings, remark(run.path)
+        return _with_own_outer_rule(run.record().settings), remark(run.path)
     if (checkpoint := given.get("resume_from")) and (file := Path(str(checkpoint), CHECKPOINT_RECORD)).is_file():
         settings = files.read_json(file, _Settings, versioned=True).settings
         kept = {name: value for name, value in settings.items() if name not in _NOT_FROM_A_CHECKPOINT}
-        return kept, remark(file.parent)
+        if settings.get("init_from") and settings.get("outer_whitening") is None:
+            kept["outer_whitening"] = 0.0  # without its --init-from, the run would look like pretraining
+        return _with_own_outer_rule(kept), remark(file.parent)
     if (weights := given.get("init_from")) and "task" not in given:
         return _model_settings(str(weights), given), f"That is with the model that {weights} was trained with"
     return {}, ""
+
+
+def _with_own_outer_rule(saved: dict[str, Any]) -> dict[str, Any]:
+    """A run from a release that had no whitening goes on without it."""
+    return saved if saved.get("own_loop") else {"outer_whitening": 0.0} | saved
 
 
 def _model_settings(weights: str, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
@@ -22,7 +23,7 @@ from swarm.coordinator.recipe import warn_if_short
 from swarm.errors import UsageError, first_few
 from swarm.limits import MAX_RUN_SAMPLES
 from swarm.monitor.formatting import plural
-from swarm.optim import inner, schedule
+from swarm.optim import inner, matrices, schedule
 from swarm.options import flag
 from swarm.recipes.forward import metric_names
 from swarm.recipes.grpo.policies import is_policy
@@ -76,6 +77,10 @@ class Job:
         """None if the model must be built to be counted."""
         return None
 
+    def is_pretraining(self, config: Config) -> bool:
+        """Whether the run is known to train a language model from random weights."""
+        return False
+
     def with_default_lr(self, config: Config) -> Config:
         return config
 
@@ -118,12 +123,13 @@ def check_round_memory(job: Job, config: Config, workers: int, workers_here: int
 
 
 def optimizer_settings(job: Job, config: Config, model: FlatModel | None, is_resumed: bool) -> OptimizerSettings:
-    """The optimizer's settings, with the peak learning rate that applies. Only a Task's own needs the `model`."""
+    """The optimizer's settings, with the peak learning rate that applies. Without a `model` it has no matrices."""
     steps, min_lr = job.steps(config), config.min_lr
     if field := optimizer_field(job.task):
         assert model
         factory = optimizer_factory(job.task, lambda: model)
-        optimizers = inner.build(factory, list(model.parameters), schedule.resolve(config, steps))
+        parameters = dict(zip(model.trained, model.parameters, strict=True))
+        optimizers = inner.build(factory, parameters, schedule.resolve(config, steps))
         peak, source = _peak_lr(optimizers, model, field), f"the peak rate of {field}"
     else:
         peak = peak_lr(config if config.optimizer == "lbfgs" else job.with_default_lr(replace(config, min_lr=None)))
@@ -139,7 +145,10 @@ def optimizer_settings(job: Job, config: Config, model: FlatModel | None, is_res
             *(min_lr, peak, source, floor),
         )
         config = replace(config, min_lr=floor)
-    return schedule.resolve(config, steps, peak)
+    settings = schedule.resolve(config, steps, peak)
+    if model and config.optimizer in matrices.OPTIMIZERS and not field:
+        return msgspec.structs.replace(settings, matrices=matrices.hidden_matrices(model.module))
+    return settings
 
 
 def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: OptimizerSettings) -> None:
@@ -149,6 +158,14 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
         log.warning("ignoring %s: %s", ", ".join(given), reason)
     if field := optimizer_field(job.task):
         log.info("%s's highest learning rate peaks at %g and falls to %g", field, settings.lr, settings.min_lr)
+    elif model and config.optimizer in matrices.OPTIMIZERS and not settings.matrices:
+        log.warning("--optimizer %s found no hidden nn.Linear to train, so AdamW trains all", config.optimizer)
+    if config.schedule == "constant" and config.min_lr is not None:
+        log.warning("ignoring --min-lr %g: --schedule constant has no decay", config.min_lr)
+    if config.outer_whitening and config.mode != "delta":
+        log.warning("ignoring --outer-whitening %g: gradient mode has no outer optimizer", config.outer_whitening)
+    elif config.outer_whitening and model and not matrices.hidden_matrices(model.module):
+        log.warning("ignoring --outer-whitening %g: the model trains no hidden nn.Linear", config.outer_whitening)
     if job.task.metrics and job.task.validation is None:
         log.warning("ignoring Task.metrics: they are taken over Task.validation, and the Task has none")
     # The built-in models always come in training mode, and GRPO switches dropout off by itself.
@@ -191,7 +208,7 @@ def unused_settings(config: Config, task: Task) -> tuple[tuple[str, ...], str]:
     """The optimizer's settings that have no effect on this run, and why."""
     if field := optimizer_field(task):
         return OPTIMIZER_SETTINGS, f"{field} has its own rate and settings, which you can change only there"
-    unused = {"adamw": (), "sgd": ("beta2", "eps"), "lbfgs": ("beta1", "beta2", "eps")}[config.optimizer]
+    unused = {"sgd": ("beta2", "eps"), "lbfgs": ("beta1", "beta2", "eps")}.get(config.optimizer, ())
     return unused, f"--optimizer {config.optimizer} has no such setting"
 
 

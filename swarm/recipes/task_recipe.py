@@ -11,6 +11,7 @@ from torch import Tensor
 from swarm.config import Config
 from swarm.coordinator.recipe import Recipe, Validation
 from swarm.errors import UsageError
+from swarm.optim.matrices import hidden_matrices
 from swarm.recipes.fingerprint import TaskDescription, fingerprint_task
 from swarm.recipes.forward import seeded_model, validation_scores
 from swarm.recipes.job import Job, check_lbfgs, check_validation, log_warnings, optimizer_settings
@@ -47,6 +48,7 @@ class TaskRecipe(Recipe):
             self._load(initial)
         super().__init__(self._model, optimizer_settings(job, config, self._model, is_resumed))
         self.samples, self.make_optimizer = len(job.task.data), optimizer_factory(job.task, lambda: self._model)
+        self.matrices, self.is_pretraining = hidden_matrices(self._model.module), job.is_pretraining(config)
 
     def _describe(self) -> None:
         """Sets what workers and checkpoints are told about what is trained."""

@@ -4,17 +4,15 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from swarm.bus.messages import TensorSpec
-from swarm.codec.spec import Floats, Layout
+from swarm.codec.spec import Floats, Layout, aligned_zeros
 from swarm.errors import ModelChangedError, UsageError
 from swarm.sync.serialize import name_of
 
 CPU = torch.device("cpu")
-_ALIGNMENT = 64  # bytes, as torch's own
 
 Form = tuple[tuple[int, ...], str]  # a shape and a dtype
 
@@ -197,11 +195,9 @@ def _cast_frozen_matrices(module: nn.Module, dtype: torch.dtype) -> dict[str, to
 
 
 def _allocate(size: int, device: torch.device) -> Tensor:
-    """numpy asks for huge pages where torch does not, and a commit's scattered adds are faster on them."""
     if device.type != "cpu":
         return torch.empty(size, dtype=torch.float32, device=device)
-    spare = np.empty(size + _ALIGNMENT // 4, np.float32)
-    return torch.from_numpy(spare[-spare.ctypes.data % _ALIGNMENT // 4 :][:size])
+    return torch.from_numpy(aligned_zeros(size))
 
 
 def plain_name(name: str) -> str:

@@ -1,6 +1,7 @@
-"""Checks each contribution as it arrives, and adds it to the round's pseudo-gradient."""
+"""Checks each contribution as it arrives, and sums a round's contributions into its pseudo-gradient."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swarm.bus.messages import Contribution, Payload
-from swarm.codec import Codec, Contents
-from swarm.codec.spec import Flags, Floats
+from swarm.codec import Codec, Contents, Layout
+from swarm.codec.spec import Flags, Floats, aligned_zeros
 from swarm.errors import CodecError
 from swarm.sync import serialize
 from swarm.sync.replica import Replica
+
+_MOST_HELD = 8  # contributions. More would delay the commit by longer than a pass over the whole sum does
 
 
 class CheckedUpdate(NamedTuple):
@@ -28,16 +31,24 @@ class CheckedUpdate(NamedTuple):
 class PseudoGradient(NamedTuple):
     """The weighted sum of a round's contributions. In gradient mode it is a true gradient."""
 
-    values: Floats  # flat
+    values: Floats  # flat. With `held`, only room for one tensor
     squares: NDArray[np.float64]  # for each tensor, the weighted sum of the contributions' squared norms
     weight: float  # the sum of the weights
     used: Flags  # the tensors that any contribution had
+    held: Iterator[tuple[int, Floats]] | None = None  # sums the contributions, a tensor at a time
+
+    def tensors(self, layout: Layout) -> Iterator[tuple[int, Floats]]:
+        """The number and the sum of each used tensor. Zero each sum before asking for the next."""
+        return self.held or ((index, self.values[layout.span(index)]) for index in np.flatnonzero(self.used).tolist())
 
 
 class Merger:
-    def __init__(self, up: Codec, replica: Replica) -> None:
+    def __init__(self, up: Codec, replica: Replica, may_hold: bool = False) -> None:
+        """If it `may_hold` a few contributions as they came, their sum is made in the cache and never stored whole."""
         self._up, self._replica = up, replica
-        self._sum = np.zeros(replica.values.size, np.float32)  # its pages take no memory until the first merge
+        self._most_held = min(_MOST_HELD, replica.values.nbytes // (2 * up.capacity)) if may_hold else 0
+        self._held: list[tuple[Payload, float]] = []
+        self._sum = aligned_zeros(replica.values.size)
         self._used = np.zeros(len(up.layout.sizes), dtype=bool)
         self._squares: list[tuple[NDArray[np.float64], float]] = []  # of each contribution, with its weight
         self._weight = 0.0
@@ -61,8 +72,11 @@ class Merger:
     def add(self, update: CheckedUpdate, weight: float, scale: float, with_buffers: bool) -> None:
         if not weight or not self._sum.size:
             return
-        self._up.add(update.encoded, self._sum, weight * scale)
+        self._held.append((update.encoded, weight * scale))
         self._squares.append((scale**2 * update.contents.squares, weight))
+        while self._held and len(self._squares) > self._most_held:
+            encoded, factor = self._held.pop(0)
+            self._up.add(encoded, self._sum, factor)
         self._used |= update.contents.used
         self._weight += weight
         if not with_buffers:
@@ -83,8 +97,9 @@ class Merger:
             name: (value / weight).to(self._replica.buffers[name].dtype) if value.is_floating_point() else value
             for name, (value, weight) in self._buffers.items()
         }
-        merged = PseudoGradient(self._sum, self._total_squares(), self._weight, self._used)
-        self._squares, self._used = [], np.zeros_like(self._used)
+        held = self._up.merge(self._held, self._used, self._sum) if self._held else None
+        merged = PseudoGradient(self._sum, self._total_squares(), self._weight, self._used, held)
+        self._held, self._squares, self._used = [], [], np.zeros_like(self._used)
         self._weight, self._buffers = 0.0, {}
         return merged, buffers
 

@@ -77,15 +77,16 @@ class HostWeightCodec(WeightCodec):
 
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         with self._model.editing() as weights:
-            if own_contribution is not None:
-                self._up.add(own_contribution, weights, self.decay - 1)
             if self._down.spec.exact:  # the commit is the new replica, not a change to it
+                if own_contribution is not None:
+                    self._up.add(own_contribution, weights, self.decay - 1)
                 weights -= self._replica.values
                 self._replica.apply(self._down, commit, split)
                 weights += self._replica.values
             else:
-                self._replica.apply(self._down, commit, split)
-                self._down.add(commit[:split], weights)
+                own = None if own_contribution is None else (self._up, own_contribution, self.decay - 1)
+                self._down.apply(commit[:split], self._replica.values, weights, own)
+                self._replica.apply_buffers(commit, split)
 
     def apply_commit_and_reset(self, commit: memoryview, split: int) -> None:
         self._replica.apply(self._down, commit, split)
@@ -93,9 +94,9 @@ class HostWeightCodec(WeightCodec):
 
     def encode_delta(self, used: Flags) -> memoryview:
         with self._model.editing() as weights:
-            encoded = self._up.encode(weights, minus=self._replica.values, used=used)
-            if self.decay:
-                torch.from_numpy(weights).lerp_(torch.from_numpy(self._replica.values), self.decay)
+            encoded = self._up.encode_delta(weights, self._replica.values, self.decay, used=used)
+            for span in map(self._model.layout.span, np.flatnonzero(~used).tolist()) if self.decay else ():
+                torch.from_numpy(weights[span]).lerp_(torch.from_numpy(self._replica.values[span]), self.decay)
         return encoded
 
     def encode_gradient(self, gradient: Tensor, used: Flags, kept: float) -> memoryview:

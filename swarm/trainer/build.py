@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from swarm.bus.messages import Manifest, Plan
+from swarm.bus.messages import Manifest, OptimizerSettings, Plan
 from swarm.codec import CodecSpec
 from swarm.errors import UsageError
 from swarm.options import Options, flag
@@ -42,7 +42,9 @@ class PlannedTask:
     def fit(self, options: Options, device: torch.device, is_group: bool = False) -> Options:
         is_exact = all(CodecSpec.parse(spec).exact for spec in (self.plan.up_codec, self.plan.down_codec))
         has_optimizer = self.trainer_class.has_optimizer
-        return fit_options(options, self._task, self._spec, has_optimizer, is_exact, device, is_group)
+        fitted = fit_options(options, self._task, self._spec, has_optimizer, is_exact, device, is_group)
+        check_optimizer_options(fitted, self.plan.optimization)
+        return fitted
 
     def build(self, device: torch.device, options: Options) -> tuple[Task, FlatModel]:
         """As `build_model`, and raises UsageError unless the model and the Task are the run's."""
@@ -106,6 +108,17 @@ def fit_options(
         may_autocast = spec is not None and not is_exact
         fitted = dataclasses.replace(fitted, precision=hardware.fast_precision(device) if may_autocast else "fp32")
     return fitted
+
+
+def check_optimizer_options(fitted: Options, settings: OptimizerSettings) -> None:
+    """These are refused, not dropped, since a worker that was given them may have no room for the state in fp32."""
+    given = [f"{flag(name)} bf16" for name in ("moment1_dtype", "moment2_dtype") if getattr(fitted, name) == "bf16"]
+    given += ["--offload optimizer"] * ("optimizer" in fitted.offload)
+    if settings.matrices and given:
+        raise UsageError(
+            f"this run's --optimizer {settings.optimizer} keeps its state in fp32 on the device: "
+            f"leave out {' and '.join(given)}, or train with --optimizer adamw"
+        )
 
 
 def build_model(

@@ -18,6 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from swarm.bus.messages import OptimizerSettings
 from swarm.errors import SwarmError, UsageError, first_line
 from swarm.optim.gradient import StepGradient
 from swarm.optim.shards import is_elementwise
@@ -252,8 +253,10 @@ def _own_blocks(module: nn.Module) -> list[nn.Module]:
     return [block for block in blocks_of(module) if all(everywhere[key] == n for key, n in uses(block).items())]
 
 
-def check_optimizer(task: Task, whole: FlatModel) -> None:
-    """A rank steps only its own rows, which is right only for an elementwise optimizer."""
+def check_optimizer(task: Task, whole: FlatModel, settings: OptimizerSettings) -> None:
+    """A rank steps only its own rows. That suits an elementwise optimizer, and SOAP, which finds a basis for them."""
+    if settings.matrices and settings.optimizer == "muon":
+        raise UsageError("--optimizer muon needs whole matrices, and --parallel fsdp gives it rows: use ddp, or soap")
     factory = optimizer_factory(task, lambda: whole)
     for kind in map(type, factory(list(whole.parameters)) if factory else ()):
         if not is_elementwise(kind):

@@ -200,6 +200,6 @@ TRAINERS: dict[str, type[LocalTrainer]] = {"delta": DeltaTrainer, "gradient": Gr
 
 def inner_optimizer(runner: MicroBatchRunner, settings: OptimizerSettings) -> InnerOptimizer | LowMemoryOptimizer:
     custom = optimizer_factory(runner.task, lambda: runner.model)
-    if LowMemoryOptimizer.is_needed(runner.options) and custom is None:
+    if LowMemoryOptimizer.is_needed(runner.options) and custom is None and not settings.matrices:
         return LowMemoryOptimizer(runner.model, settings, runner.options, runner.rounder)
     return InnerOptimizer(custom, runner.model, settings)

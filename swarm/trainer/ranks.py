@@ -184,7 +184,7 @@ def _build_rank(
     from swarm.trainer import fsdp  # FSDP takes a second to import
 
     if planned.trainer_class.has_optimizer:
-        fsdp.check_optimizer(task, whole)
+        fsdp.check_optimizer(task, whole, planned.plan.optimization)
     model = fsdp.ShardedModel(whole, group, device)
     trainer = planned.trainer(fsdp.FsdpMicroBatchRunner(task, model, options, name, seed, group))
     trainer.watch.watch_fsdp_units(model.root, group.rank)

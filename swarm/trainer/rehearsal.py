@@ -1,8 +1,12 @@
 """One real training step and a few timed passes without a coordinator, for `--dry-run`."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
+import msgspec
 import psutil
 import torch
 
@@ -12,6 +16,7 @@ from swarm.errors import ModelChangedError, NonFiniteError
 from swarm.optim import inner
 from swarm.optim.inner import Optimizer, StepArgs
 from swarm.optim.lbfgs import Lbfgs
+from swarm.optim.soap import REFRESH_EVERY, refresh_basis
 from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.sync.flat import FlatModel
@@ -73,6 +78,29 @@ def time_passes(runner: MicroBatchRunner, share: int) -> tuple[float, float, int
     return seconds / timed, runner.sample_bytes or 0.0, runner.next_size(share)
 
 
+def time_matrix_steps(model: FlatModel, settings: OptimizerSettings, device: torch.device) -> float:
+    """The seconds that SOAP or Muon adds to a step, from one matrix of each shape."""
+    forms = Counter((model.trained[name].shape, axis) for name, axis in settings.matrices.items())
+    total = 0.0
+    for (shape, axis), count in forms.items():
+        matrix = torch.nn.Parameter(torch.zeros(shape, device=device))
+        matrix.grad = torch.randn_like(matrix)
+        optimizer = inner.build(None, {"": matrix}, msgspec.structs.replace(settings, matrices={"": axis}))[0]
+        seconds = _time_second_call(optimizer.step, device)
+        if blocks := optimizer.state[matrix].get("blocks"):
+            seconds += len(blocks) * _time_second_call(partial(refresh_basis, blocks[0]), device) / REFRESH_EVERY
+        total += count * seconds
+    return total
+
+
+def _time_second_call(call: Callable[[], object], device: torch.device) -> float:
+    for _ in range(2):
+        started_at = time.perf_counter()
+        call()
+        torch.zeros((), device=device).item()  # waits for the device
+    return time.perf_counter() - started_at
+
+
 def _first_gradient(runner: MicroBatchRunner, share: int) -> None:
     """Leave the gradient of the first few samples in the runner."""
     data = runner.task.data
@@ -100,7 +128,7 @@ def _step_as_coordinator(runner: MicroBatchRunner, config: Config, settings: Opt
             optimizer = Lbfgs(weights, settings, config.lbfgs_history)
         else:
             parameters = {name: torch.nn.Parameter(view) for name, view in weights.items()}
-            made = inner.build(optimizer_factory(runner.task, lambda: model), list(parameters.values()), settings)
+            made = inner.build(optimizer_factory(runner.task, lambda: model), parameters, settings)
             optimizer = inner.TorchOptimizer(made, parameters, settings)
         optimizer.step(gradients, StepArgs())
 

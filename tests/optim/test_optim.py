@@ -4,16 +4,15 @@ import torch
 
 import swarm
 from swarm.bus.messages import Contribution
+from swarm.codec import Codec, CodecSpec
 from swarm.coordinator import startup
 from swarm.coordinator.core.events import CloseRound
 from swarm.coordinator.core.ledger import Positions
-from swarm.coordinator.modes import UnshardedOptimizer
 from swarm.coordinator.recipe import Recipe
 from swarm.optim import schedule
 from swarm.optim.gradient import OffloadedVector, StepGradient
 from swarm.optim.inner import InnerOptimizer
-from swarm.optim.outer import OuterOptimizer, derived_lr
-from swarm.optim.shards import OptimizerSpec
+from swarm.optim.outer import NesterovMomentum, OuterOptimizer, derived_lr
 from swarm.recipes.forward import seeded_model
 from swarm.storage import tensors
 from swarm.sync.flat import FlatWeights
@@ -44,8 +43,13 @@ def after_a_round(deltas, weights, part=1.0, **settings):
         payload = bytes(state.merger._up.encode(delta))
         state.merger.add(state.merger.check(Contribution(1, 1, 1, 0, 0, len(payload)), payload), weight, 1.0, False)
     effective_workers = sum(weights) ** 2 / sum(weight**2 for weight in weights)
-    state.mode.step(state.merger.finish()[0], CloseRound(Positions(), part, effective_workers, None, 0, 0), 0)
-    return state.master.weights.numpy()
+    return stepped(state, state.merger.finish()[0], CloseRound(Positions(), part, effective_workers, None, 0, 0))
+
+
+def stepped(state, merged, closing, step=0):
+    master = state.master.weights.numpy()
+    state.down_codec.commit(master, state.replica.values, merged.used, state.mode.step(merged, closing, step))
+    return master
 
 
 def test_aligned_deltas_are_averaged_and_orthogonal_ones_are_summed_tensor_by_tensor():
@@ -117,8 +121,9 @@ def test_own_loops_get_a_decay_by_progress_and_the_fleets_factor_on_the_outer_lr
     state = startup.new_state(recipe, config)
     state.master.weights.fill_(10)
     merged = PseudoGradient(np.ones(4, np.float32), np.array([4.0]), 1.0, np.ones(1, bool))
-    state.mode.step(merged, CloseRound(Positions(), 1.0, 16.0, None, 16, 16), step)
-    assert state.master.weights.numpy() == pytest.approx(10 * kept + lr)
+    assert stepped(state, merged, CloseRound(Positions(), 1.0, 16.0, None, 16, 16), step) == pytest.approx(
+        10 * kept + lr
+    )
 
 
 @pytest.mark.parametrize(("lr", "lag", "moved"), [(None, 0, 1.4), (None, 0.5, 1.2), (None, 1, 1), (1, 1, 1.4)])
@@ -130,11 +135,13 @@ def test_lag_lowers_the_momentum_unless_the_lr_is_fixed(lr, lag, moved):
 
 
 def outer_step(model, lr, momentum, replica=None, residual_decay=0.0):
-    weights = model.views(model.weights)
-    spec = OptimizerSpec("outer", None, 0, {name: tuple(each.shape) for name, each in weights.items()})
-    return OuterOptimizer(
-        model, replica, UnshardedOptimizer(spec, weights, None), lr, momentum, 1.0, residual_decay
-    ).step
+    outer, state = OuterOptimizer(model, lr, momentum, 1.0, residual_decay), NesterovMomentum(model.trained)
+    codec, replica = Codec(CodecSpec.parse("none"), model.layout), model.weights.numpy() if replica is None else replica
+
+    def step(*given, **named):
+        codec.commit(model.weights.numpy(), replica.copy(), ALL, map(state.for_commit, outer.steps(*given, **named)))
+
+    return step
 
 
 def pseudo_gradient(values):

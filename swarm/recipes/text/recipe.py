@@ -113,6 +113,9 @@ class TextJob(Job):
     def model_size(self) -> ModelSize:
         return language_model.model_size(self.spec)
 
+    def is_pretraining(self, config: Config) -> bool:
+        return not (self.spec.hf or self.spec.origin or config.init_from)
+
     def with_default_lr(self, config: Config) -> Config:
         """Only the spec remembers that a Llama was imported, and so is being fine-tuned."""
         return replace(config, lr=FINE_TUNING_LR) if self.spec.origin and config.lr is None else config
