@@ -94,6 +94,7 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.codec
 	$(BIN)/python -m benchmarks.bus
 	$(BIN)/python -m benchmarks.step
+	$(BIN)/python -m benchmarks.optimizers
 	$(BIN)/python -m benchmarks.fleets
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.own_loop --data "$(DATA)"

@@ -15,7 +15,9 @@ from benchmarks import harness
 from benchmarks.harness import Row
 from swarm.codec import Codec, CodecSpec, Layout, accumulate, backend, outer_step, scale
 from swarm.codec.native import run_in_parallel
-from swarm.codec.spec import BLOCK, Floats
+from swarm.codec.spec import BLOCK, Floats, aligned_zeros
+from swarm.config import Config, codecs
+from swarm.sync.serialize import digest
 
 SPECS = ["topk:0.01:1", "topk:0.03:2", "topk:0.1:2"]
 CHUNK = 32  # blocks that a peer takes at a time, so that its temporaries stay in the cache
@@ -153,6 +155,25 @@ class Bench:
             times = self.time({"swarm": ours, "torch": theirs})
             yield {"call": name, **ms(times), "torch / swarm": ratio(times, "torch", "swarm")}
 
+    def fused(self, specs: list[CodecSpec]) -> Iterator[Row]:
+        """What holds a worker's training thread in a round, with the default codecs and its own kind of buffers."""
+        up, down = (Codec(spec, self.layout) for spec in codecs(Config()))
+        weights, replica, target, addend = (
+            np.add(each, 0, out=aligned_zeros(self.size)) for each in (self.values, self.minus) * 2
+        )
+        own, commit = bytes(up.encode(self.into)), bytes(down.encode(self.values))
+        times = self.time(
+            {
+                "add_": partial(torch.from_numpy(target).add_, torch.from_numpy(addend), alpha=0.5),
+                "encode a difference": partial(up.encode, weights, minus=replica),
+                "encode it and decay": partial(up.encode_delta, weights, replica, 0.01),
+                "apply a commit": partial(down.apply, commit, replica, weights, (up, own, -0.8)),
+                "digest": partial(digest, {}, replica.data),
+            }
+        )
+        for name, each in times.items():
+            yield {f"pass, {backend()}": name, **ms({"time": each}), "/ add_": ratio(times, name, "add_")}
+
     def threads(self, specs: list[CodecSpec]) -> Iterator[Row]:
         def calls(threads: int) -> Iterator[tuple[str, Callable[[], object]]]:
             for spec in specs:
@@ -200,7 +221,7 @@ class Bench:
 
 
 def main() -> None:
-    tables = ["encode", "add", "threads", "data"]
+    tables = ["encode", "add", "fused", "threads", "data"]
     parser = harness.parser(__doc__)
     parser.add_argument("--floats", type=int, default=25_000_000, help="rounded up to whole blocks")
     parser.add_argument("--rounds", type=int, default=9)

@@ -29,7 +29,7 @@ _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(["swarm.trainer.worker", "torch._dynamo"])
 
 
-def _work(join: str, task: swarm.Task | None, options: dict[str, Any]) -> None:
+def work(join: str, task: swarm.Task | None, options: dict[str, Any]) -> None:
     logging.disable(logging.WARNING)  # a worker that a benchmark cuts off would warn of it between the tables
     swarm.Worker(join, task, device="cpu", threads=1, **options).run()
 
@@ -70,7 +70,7 @@ class Run:
         return process
 
     def add(self, task: swarm.Task | None = None, **options: Any) -> BaseProcess:
-        return self.spawn(_work, task, options)
+        return self.spawn(work, task, options)
 
     def kill(self, process: BaseProcess) -> None:
         process.kill()

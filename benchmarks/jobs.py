@@ -1,7 +1,10 @@
 """What the benchmarks train."""
 
+import sysconfig
 import time
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +37,21 @@ SMALL = REFERENCE | {
     "lr": 3e-3,
     "min_lr": 3e-4,
 }
+
+
+def llama(folder: Path) -> dict[str, Any]:
+    """A Llama of 5.6M parameters on the source of Python's standard library. Its BPE tokenizer is trained here."""
+    from tokenizers import ByteLevelBPETokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    (text := folder / "sources.txt").write_bytes(b"".join(path.read_bytes() for path in sources))
+    bpe = ByteLevelBPETokenizer()
+    bpe.train([str(text)], vocab_size=2048, special_tokens=["<end>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<end>").save_pretrained(folder / "tokenizer")
+    shape = {"model": "llama", "layers": 6, "heads": 4, "width": 256, "ffn_width": 768}
+    data = {"data": str(text), "tokenizer": f"hf:{folder / 'tokenizer'}", "validation_fraction": 0.03}
+    return REFERENCE | shape | data | {"batch_size": 8, "steps": 800}
 
 
 def at_rate(rate: float) -> dict[str, float]:

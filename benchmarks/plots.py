@@ -27,20 +27,26 @@ def time_to_loss(rows: list[Row], target: float, path: str) -> None:
 
 
 def loss_against_bytes(rows: list[Row], path: str) -> None:
-    jobs = _distinct(rows, "job")
+    gap = "above dense AdamW, %"
+    rows = [row for row in rows if gap in row and row["exchange"] in ("", "default", "leaner")]
+    jobs, sides = _distinct(rows, "job"), _distinct(rows, "side")
     figure, panels = _figure(len(jobs))
+    ours, others, lines = iter(("#f59f00", _OURS, "#862e0c", "#c2a878")), iter(_OTHERS), {}
+    for side in sides:
+        is_ours = side.startswith("swarm")
+        colour = next(ours if is_ours else others)
+        for job, axes in zip(jobs, panels, strict=True):
+            own = sorted(
+                (row["times fewer bytes"], row[gap]) for row in rows if (row["job"], row["side"]) == (job, side)
+            )
+            if own:
+                (lines[side],) = axes.plot(*zip(*own, strict=True), "o-" if is_ours else "s", color=colour)
     for job, axes in zip(jobs, panels, strict=True):
-        own = [row for row in rows if row["job"] == job and row["above dense, %"] is not None]
-        colours = iter(("#f59f00", _OURS, "#862e0c"))
-        for side in _distinct(own, "side"):
-            points = sorted((row["times fewer bytes"], row["above dense, %"]) for row in own if row["side"] == side)
-            ours = side.startswith("swarm")
-            colour = next(colours, _OURS) if ours else _OTHERS[side != "dense"]
-            axes.plot(*zip(*points, strict=True), "o-" if ours else "s", color=colour, label=side)
-        axes.set(xscale="log", xlabel="times fewer bytes than dense fp32", title=job)
+        axes.set(xscale="log", xlim=(0.5, 2500), xlabel="times fewer bytes than dense fp32", title=job)
+        axes.axhline(0, color=_OTHERS[0], linewidth=0.6)
         axes.grid(alpha=0.25)
-    panels[0].set_ylabel("validation loss above dense, %")
-    panels[0].legend(frameon=False, fontsize=8)
+    panels[0].set_ylabel("validation loss above dense AdamW, %")
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False, fontsize=8)
     _save(figure, path)
 
 

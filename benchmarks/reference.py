@@ -1,6 +1,5 @@
 """Loss and bytes of the reference job, with the default exchange."""
 
-import os
 import statistics
 import time
 from typing import Any
@@ -8,6 +7,20 @@ from typing import Any
 from benchmarks import harness
 from benchmarks.harness import Row, Run
 from benchmarks.jobs import REFERENCE
+from swarm.trainer.local_steps import DeltaTrainer
+
+
+def _paced_worker(join: str, step_s: float) -> None:
+    advance = DeltaTrainer._advance
+
+    def paced(*arguments: Any) -> int:
+        done_at = time.monotonic() + step_s
+        stop = advance(*arguments)
+        time.sleep(max(0.0, done_at - time.monotonic()))
+        return stop
+
+    DeltaTrainer._advance = paced
+    harness.work(join, None, {})
 
 
 def _watch_lag(run: Run) -> list[float]:
@@ -18,17 +31,15 @@ def _watch_lag(run: Run) -> list[float]:
     return lags
 
 
-def train(data: str, workers: int, replace_every: int | None = None, niceness: int = 0, **settings: Any) -> Row:
+def train(data: str, workers: int, replace_every: int | None = None, step_s: float = 0.0, **settings: Any) -> Row:
     """With `replace_every`, the oldest worker is killed after so many steps and a new one started.
 
-    With a `niceness`, the workers' training gives way to the coordinator and to all sockets' threads.
+    With `step_s`, a worker sleeps after each step until it has taken so long, as if it had a slow machine to itself.
     """
     with Run(None, data=data, **settings) as run:
         run.coordinator.pause()
-        processes = [run.add() for _ in range(workers)]
+        processes = [run.spawn(_paced_worker, step_s) if step_s else run.add() for _ in range(workers)]
         run.coordinator.wait_for_workers(workers, timeout=120)
-        for process in processes if niceness else ():
-            os.setpriority(os.PRIO_PROCESS, process.pid, niceness)  # on Linux, of its main thread alone
         lags = _watch_lag(run)
         run.coordinator.resume()
         started_at = time.monotonic()

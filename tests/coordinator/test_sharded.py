@@ -78,8 +78,11 @@ def test_sharded_lbfgs_follows_torch_through_changes_in_the_number_of_ranks(rank
         ("awkward", EXACT | {"optimizer": "lbfgs", "lbfgs_history": 3, "lr": 0.5, "min_lr": 0.5}, 1e-6),
         ("adagrad", EXACT, 1e-6),
         ("adafactor", EXACT, 0),
+        ("awkward", {"outer_whitening": 1}, 0),
+        ("awkward", EXACT | {"optimizer": "soap"}, 1e-6),
+        ("awkward", EXACT | {"optimizer": "muon"}, 1e-6),
     ],
-    ids=["outer", "adamw", "sgd", "lbfgs", "adagrad", "adafactor"],
+    ids=["outer", "adamw", "sgd", "lbfgs", "adagrad", "adafactor", "whitening", "soap", "muon"],
 )
 def test_every_optimizer_has_the_unbroken_runs_state_even_if_rounds_overtake_a_checkpoint(
     ranks, tmp_path, task, settings, tolerance
@@ -89,12 +92,14 @@ def test_every_optimizer_has_the_unbroken_runs_state_even_if_rounds_overtake_a_c
     commit(config, 3)
     reshard(RunDir(config.run_dir), 3)
     ranks.run(3, replay, config, 3, 2)
-    placed = config if task == "adafactor" else dataclasses.replace(config, placement=by_hand(tmp_path))
+    has_whole_matrices = task == "adafactor" or config.optimizer in ("soap", "muon")
+    placed = config if has_whole_matrices else dataclasses.replace(config, placement=by_hand(tmp_path))
     sharded = checkpoints.load(ranks.run(2, replay, placed, 3, 2)[0])
     ours, theirs = merge(sharded.shards, sharded.placement), unbroken.shards[0]
     torch.testing.assert_close(dict(ours.tensors), dict(theirs.tensors), rtol=tolerance, atol=tolerance)
     assert sharded.placement.ranks == 2
-    assert bool(sharded.placement.sliced()) == (task != "adafactor")
+    assert ("first.weight" in sharded.placement.sliced()) != has_whole_matrices
+    assert task != "adafactor" or not sharded.placement.sliced()
 
 
 def test_a_rank_may_hold_nothing_and_a_wrong_placement_lets_every_rank_go(ranks, tmp_path):

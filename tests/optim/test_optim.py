@@ -18,7 +18,8 @@ from swarm.storage import tensors
 from swarm.sync.flat import FlatWeights
 from swarm.sync.merge import PseudoGradient
 from tests import tasks
-from tests.harness import new_state
+from tests.harness import metrics, new_state
+from tests.reference import EXACT, final_weights
 
 ALL = np.ones(4, dtype=bool)
 
@@ -27,6 +28,37 @@ def test_the_schedule_warms_up_and_then_follows_a_cosine_to_its_floor():
     settings = schedule.resolve(swarm.Config(lr=1.0, min_lr=0.2, warmup_steps=4), steps=14)
     factors = [schedule.factor(settings, step) for step in (0, 3, 4, 9, 14, 99)]
     assert factors == pytest.approx([0.25, 1, 1, 0.6, 0.2, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"schedule": "linear"}, [0.25, 1, 0.8, 0.4, 0.24, 0.2]),
+        ({"schedule": "wsd"}, [0.25, 1, 1, 1, 0.36, 0.2]),
+        ({"schedule": "wsd", "decay_steps": 10}, [0.25, 1, 1, 0.6, 0.28, 0.2]),
+        ({"schedule": "wsd", "decay_steps": 24}, [0.25, 1, 0.8, 0.4, 0.24, 0.2]),  # it cannot start in the warm-up
+        ({"schedule": "constant"}, [0.25, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_the_other_schedules(settings, expected):
+    resolved = schedule.resolve(swarm.Config(lr=1.0, min_lr=0.2, warmup_steps=4, **settings), steps=24)
+    assert [schedule.factor(resolved, step) for step in (0, 4, 9, 19, 23, 99)] == pytest.approx(expected)
+
+
+def test_decay_steps_need_wsd_and_must_fit_in_the_run():
+    with pytest.raises(swarm.UsageError, match="--decay-steps is for --schedule wsd, not cosine"):
+        swarm.Config(decay_steps=5)
+    with pytest.raises(swarm.UsageError, match="--decay-steps 11 is more than the run's 10 steps"):
+        schedule.resolve(swarm.Config(schedule="wsd", decay_steps=11), steps=10)
+
+
+def test_a_constant_run_that_is_extended_with_a_decay_ends_where_a_wsd_run_does(fleet, tmp_path):
+    task, common = tasks.regression(), EXACT | {"warmup_steps": 2}
+    fleet.train(task, 1, steps=8, schedule="constant", **common)
+    for run_dir in (fleet.run_dir, tmp_path / "unbroken"):
+        fleet.train(task, 1, run_dir=run_dir, steps=16, schedule="wsd", decay_steps=4, **common)
+    assert [line["lr"] for line in metrics(fleet.run_dir)][-5:] == pytest.approx([0.01, 0.01, 0.00775, 0.0055, 0.00325])
+    torch.testing.assert_close(final_weights(fleet.run_dir), final_weights(tmp_path / "unbroken"))
 
 
 def test_the_first_beta_is_lower_in_delta_mode_unless_it_is_given():

@@ -114,6 +114,19 @@ def test_a_group_alone_is_one_process_however_its_samples_fall(fleet, pair, para
     assert final_weights(fleet.run_dir)["idle.weight"].equal(reference.build(task, fleet.config).idle.weight)
 
 
+@pytest.mark.parametrize(("parallel", "optimizer"), [("ddp", "muon"), ("fsdp", "soap")])
+def test_a_group_learns_as_one_process_does_with_a_matrix_optimizer(fleet, pair, parallel, optimizer, tmp_path):
+    settings = TINY_GPT | ALONE | {"steps": 40, "optimizer": optimizer}
+    ours = train(fleet, pair, None, settings, parallel=parallel)
+    theirs = fleet.train(None, 1, run_dir=tmp_path / "plain", **settings)
+    assert ours.validation_loss == pytest.approx(theirs.validation_loss, abs=0.05)
+
+
+def test_fsdp_refuses_muon(fleet, pair):
+    pair.join(fleet.start(None, **TINY_GPT | {"optimizer": "muon"}), None, parallel="fsdp")
+    assert "--optimizer muon needs whole matrices" in str(pair.answers()[0])
+
+
 @both_kinds
 def test_a_group_costs_one_workers_bytes_and_gets_rank_0s_weights(fleet, pair, parallel, tmp_path):
     """Each process seeds the model otherwise, frozen weights too, so they must come from the coordinator."""
