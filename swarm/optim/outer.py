@@ -134,8 +134,10 @@ class NesterovMomentum:
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self._weights = weights
-        self._momentum = {  # it takes no memory if `load` replaces it
-            name: torch.from_numpy(aligned_zeros(each.numel())).view(each.shape) for name, each in weights.items()
+        sizes = [each.numel() for each in weights.values()]
+        parts = torch.from_numpy(aligned_zeros(sum(sizes))).split_with_sizes(sizes)  # untouched if `load` replaces it
+        self._momentum = {
+            name: part.view(each.shape) for (name, each), part in zip(weights.items(), parts, strict=True)
         }
 
     def step(self, gradients: Mapping[str, Tensor], args: StepArgs) -> None:
