@@ -20,7 +20,9 @@ from benchmarks.peers import Peer
 
 EXCHANGES: dict[str, dict[str, Any]] = {
     "default": {"local_steps": 10},  # as auto gives on a fast link; workers that wait for a core would lengthen it
-    "leaner": {"local_steps": 10, "up_codec": "topk:0.022:2", "down_codec": "topk:0.048:2"},
+    "leaner": {"local_steps": 10, "up_codec": "topk:0.035:1", "down_codec": "topk:0.047:1"},
+    "richer": {"local_steps": 8, "up_codec": "topk:0.05:4", "down_codec": "dense:4"},
+    "longer": {"local_steps": 30},
     "unwhitened": {"local_steps": 10, "outer_whitening": 0},
     "paced": {"local_steps": 10, "step_s": 0.11},  # long enough that sixteen workers of the small job leave cores idle
 }
@@ -47,8 +49,8 @@ def _swarm(optimizer: str, lr: float, workers: int, *exchanges: str) -> list[Sid
 SIDES = {
     "reference": [
         Side("dense", "adamw", 4e-3, 0.75),
-        Side("dense", "soap", 4e-3, 0.9),
-        Side("dense", "muon", 4e-3, 0.9),
+        Side("dense", "soap", 4e-3, 0.75),
+        Side("dense", "muon", 8e-3, 0.9),
         Side("PowerSGD", "adamw", 4e-3, 0.7),
         *_swarm("adamw", 2.25e-3, 4),
         *_swarm("soap", 3.2e-3, 4, "default", "leaner"),
@@ -58,6 +60,7 @@ SIDES = {
         Side("dense", "adamw", 16e-3, 0.75),
         Side("dense", "soap", 16e-3, 0.75),
         Side("dense", "muon", 16e-3, 0.9),
+        *_swarm("adamw", 7e-3, 4, "richer", "default", "longer"),
         *_swarm("adamw", 7e-3, 16, "unwhitened", "default"),
         *_swarm("soap", 7e-3, 16, "default", "paced"),
     ],

@@ -25,6 +25,8 @@ def inherit(*layers: Mapping[str, Any]) -> Config:
     """Later layers of settings override earlier ones, and all of them override what was saved."""
     given = {name: value for layer in layers for name, value in layer.items()}
     saved, remark = _saved_settings(given)
+    if given.get("outer_whitening") is None and saved.get("outer_whitening") == 0:
+        layers += ({"outer_whitening": 0.0},)  # a copied Config names every setting, and must not switch it on
     try:
         return merge_settings(saved, *layers)
     except UsageError as error:

@@ -1,5 +1,6 @@
 """Whitening in the outer optimizer, and the runs that get it."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -111,8 +112,9 @@ def test_a_run_keeps_its_rule_through_a_resume(fleet, tmp_path):
     del record["settings"]["outer_whitening"]  # as the first release stored it
     file.write_text(json.dumps(record))
     assert (resumed(fleet.run_dir), resumed(fleet.run_dir, outer_whitening="0.5")) == (0, 0.5)
-    swarm.Coordinator(None, swarm.Config(run_dir=fleet.run_dir)).stop()
+    swarm.Coordinator(None, dataclasses.replace(fleet.config, run_dir=fleet.run_dir, init_from=None)).stop()
     assert json.loads(file.read_text())["settings"]["outer_whitening"] == 0
+    assert resumed(fleet.run_dir, outer_whitening="") is None
 
 
 @pytest.mark.parametrize("workers", [1, 8, 9])
