@@ -38,6 +38,8 @@ LLAMA_ONLY = (
     *("kv_heads", "head_size", "ffn_width", "tie_embeddings", "qkv_bias", "qk_norm"),
     *("rope_theta", "rope_scaling", "zero_init"),
 )
+# What a run goes on with if it was stored before there were these settings.
+EARLIER_DEFAULTS = {"schedule": "cosine", "decay_steps": None, "outer_whitening": 0.0}
 FINE_TUNING_LR = 5e-5
 DEFAULT_OUTER_MOMENTUM = 0.4
 
@@ -371,7 +373,8 @@ def _check_own_loop(config: Config) -> None:
             "--own-loop needs --steps: the run ends after --steps x --batch-size samples, over all workers"
         )
     check_at_most("steps", config.steps, MAX_RUN_SAMPLES // config.batch_size)
-    if given := [flag(name) for name in _TYPES if name not in _WITH_OWN_LOOP and is_non_default(config, name)]:
+    allowed = _WITH_OWN_LOOP + ("outer_whitening",) * (config.outer_whitening == 0)  # as a stored run may have it
+    if given := [flag(name) for name in _TYPES if name not in allowed and is_non_default(config, name)]:
         raise UsageError(
             f"--own-loop does not take {', '.join(given)}: "
             "the workers' scripts have the model, the data, the optimizer and any validation"

@@ -18,6 +18,7 @@ from swarm.coordinator.modes import MODES
 from swarm.monitor import formatting
 from swarm.monitor.formatting import plural
 from swarm.optim import soap
+from swarm.optim.inner import LowMemoryOptimizer
 from swarm.options import Count, Options, convert
 from swarm.recipes.factory import build_job
 from swarm.recipes.job import Job, check_lbfgs, check_round_memory, check_validation, log_warnings, optimizer_settings
@@ -152,6 +153,7 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         log.warning("the figures are for a worker of one rank that holds the whole model")
     options = dataclasses.replace(options, parallel=Options.parallel)
     options = build.fit_options(options, job.task, job.spec, TRAINERS[config.mode].has_optimizer, is_exact, device)
+    build.check_optimizer_options(options, config.optimizer)
     model = _measure_or_count(job, config, options, device, stored, share=-(-config.batch_size // workers))
 
     size, steps = 4 * model.trained, job.steps(config)
@@ -203,7 +205,9 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         run_s=None if round_s is None else rounds * round_s,
         link_bits_per_s=None if round_s is None else 8 * (model.up_bytes + down) / round_s,
         overlaps=SYNCS[config.mode].overlaps,
-        recommends_soap=job.is_pretraining(config) and "optimizer" not in explicit_settings(config),
+        recommends_soap=job.is_pretraining(config)
+        and "optimizer" not in explicit_settings(config)
+        and not LowMemoryOptimizer.is_needed(options),
     )
 
 
@@ -251,7 +255,6 @@ def _measure(
     sent_frozen_bytes = frozen.wire_bytes(model.frozen)
     frozen_specs = [spec for spec in model.specs() if spec.role == "frozen"]
     settings = _check_settings(job, config, model)
-    build.check_optimizer_options(options, settings)
 
     log.info("taking one step and timing a few passes on %s", device)
     runner = MicroBatchRunner(task, model, dataclasses.replace(options, micro_batch=None, profile=False))

@@ -17,7 +17,7 @@ import torch
 from msgspec import Struct, UnsetType
 from torch import Tensor
 
-from swarm import codec
+from swarm.codec import OuterStep
 from swarm.errors import SwarmError
 from swarm.events import Summary
 from swarm.optim.inner import Optimizer, OptimizerFactory, StepArgs
@@ -29,6 +29,7 @@ from swarm.storage import tensors
 from swarm.storage.checkpoints import Sharding, lazy_subset
 from swarm.storage.tensors import CopyOnWriteTensors
 from swarm.sync.serialize import name_of
+from swarm.sync.weight_codec import decay_gap
 
 _PING_S = 1.0
 
@@ -171,12 +172,11 @@ class ShardedOptimizer:
                 for name, part in parts.items():
                     part.put(self._master[name], group.receive(part.take(self._master[name]), rank))
 
-    def outer_step(self, steps: Iterable[TensorStep], replica: Mapping[str, Tensor]) -> Iterable[codec.OuterStep]:
+    def outer_step(self, steps: Iterable[TensorStep], replica: Mapping[str, Tensor]) -> Iterable[OuterStep]:
         """All tensors in one exchange, after their residuals have decayed on rank 0. Nothing is left for the commit."""
         listed = list(steps)
-        for step in (each for each in listed if each.decay):
-            master = self._master[step.name].view(-1).numpy()
-            codec.accumulate(master, master - replica[step.name].view(-1).numpy(), -step.decay)
+        for step in listed:
+            decay_gap(self._master[step.name].view(-1), replica[step.name].view(-1), step.decay)
         args = StepArgs(factors={step.name: step.rates for step in listed})
         self.step({step.name: step.merged for step in listed}, args, with_master=True)
         for step in listed:

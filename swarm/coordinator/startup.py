@@ -12,7 +12,7 @@ import torch
 
 from swarm.bus.messages import Commit, Plan, Stamp
 from swarm.codec import Codec
-from swarm.config import FIXED_SETTINGS, LLAMA_ONLY, OPTIMIZER_SETTINGS, Config, codecs, hf_source
+from swarm.config import EARLIER_DEFAULTS, FIXED_SETTINGS, LLAMA_ONLY, OPTIMIZER_SETTINGS, Config, codecs, hf_source
 from swarm.coordinator.core.commit_log import CommitLog
 from swarm.coordinator.core.ledger import Positions
 from swarm.coordinator.modes import MODES, Mode
@@ -53,7 +53,7 @@ def start_or_resume(
 
     if checkpoint and path:
         resumed = Resumed(path, checkpoint.record, _previous_settings(run, checkpoint), run.tokenizer)
-        changes = list(_changed_settings(resumed.settings, config))
+        changes = list(_changed_settings(EARLIER_DEFAULTS | resumed.settings, config))
         state = _resume(source.open(config, resumed), config, checkpoint, ranks)
         for line in changes:
             log.warning("%s", line)
@@ -71,6 +71,7 @@ def start_or_resume(
     commit_log = _replay(state, run, journal)
     if state.stamp.version:
         log.info("resuming at step %d of %d", state.step, state.plan.optimization.steps)
+        _warn_of_a_missed_decay(state)
     if path is None and (state.mode.is_journalled or config.resume_from):  # the journal needs something to apply to
         path = run.checkpoints / f"step_{state.step}"
         try:
@@ -174,6 +175,23 @@ def _replay(state: GlobalState, run: RunDir, journal: Journal) -> CommitLog:
     for lines in (metrics, JsonLines(run.validation_file)):
         lines.rewind(state.stamp.version)
     return commit_log
+
+
+def _warn_of_a_missed_decay(state: GlobalState) -> None:
+    """A run that has trained at its peak rate so far may be given a decay that should have begun already."""
+    settings, step = state.plan.optimization, state.step
+    lr, was_at_peak = schedule.lr_at(settings, step - 1), state.progress.lr == settings.lr
+    if (
+        settings.schedule == "wsd"
+        and was_at_peak
+        and lr < settings.lr
+        and settings.warmup_steps < step < settings.steps
+    ):
+        log.warning(
+            "the decay would have begun before step %d, so the learning rate drops from %g to %g at once; "
+            "give --decay-steps %d to decay from here",
+            *(step, settings.lr, lr, settings.steps - step),
+        )
 
 
 def _empty_commit_log(state: GlobalState) -> CommitLog:

@@ -148,7 +148,7 @@ class NesterovMomentum:
             )
 
     def for_commit(self, step: TensorStep) -> OuterStep:
-        """In place of `step`: the same arithmetic, for the codec to do in its pass over the master weights."""
+        """Adds the momentum to a step, so that the codec can take it in its pass over the master weights."""
         merged, momentum = (each.view(-1).numpy() for each in (step.merged, self._momentum[step.name]))
         return OuterStep(step.tensor, merged, step.decay, step.rates, momentum)
 

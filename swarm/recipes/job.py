@@ -157,8 +157,11 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
     if given := [f"{flag(name)} {getattr(config, name)}" for name in names if is_non_default(config, name)]:
         log.warning("ignoring %s: %s", ", ".join(given), reason)
     if field := optimizer_field(job.task):
-        log.info("%s's highest learning rate peaks at %g and falls to %g", field, settings.lr, settings.min_lr)
-    elif model and config.optimizer in matrices.OPTIMIZERS and not settings.matrices:
+        falls = f" and falls to {settings.min_lr:g}" * (config.schedule != "constant")
+        log.info("%s's highest learning rate peaks at %g%s", field, settings.lr, falls)
+    elif settings.matrices:
+        log.info("--optimizer %s trains %s, and AdamW the rest", config.optimizer, first_few(list(settings.matrices)))
+    elif model and config.optimizer in matrices.OPTIMIZERS:
         log.warning("--optimizer %s found no hidden nn.Linear to train, so AdamW trains all", config.optimizer)
     if config.schedule == "constant" and config.min_lr is not None:
         log.warning("ignoring --min-lr %g: --schedule constant has no decay", config.min_lr)

@@ -31,7 +31,7 @@ class CheckedUpdate(NamedTuple):
 class PseudoGradient(NamedTuple):
     """The weighted sum of a round's contributions. In gradient mode it is a true gradient."""
 
-    values: Floats  # flat. With `held`, only room for one tensor
+    values: Floats  # flat; all zeros if the contributions are `held`
     squares: NDArray[np.float64]  # for each tensor, the weighted sum of the contributions' squared norms
     weight: float  # the sum of the weights
     used: Flags  # the tensors that any contribution had
@@ -115,7 +115,7 @@ class Merger:
 
     def close(self) -> None:
         """No round will close any more, so the sum's memory is free for writing the results."""
-        self._sum = np.zeros(0, np.float32)
+        self._sum, self._held = np.zeros(0, np.float32), []
 
 
 def _distance(new: Tensor, old: Tensor) -> float:

@@ -17,6 +17,14 @@ from swarm.sync.replica import Replica
 
 log = logging.getLogger(__name__)
 
+_DECAY_CHUNK = 2**22  # floats, so that no temporary is as large as the model
+
+
+def decay_gap(weights: Tensor, replica: Tensor, decay: float) -> None:
+    """`weights -= decay * (weights - replica)` on flat tensors, rounded as the codec's fused passes round it."""
+    for ours, theirs in zip(weights.split(_DECAY_CHUNK), replica.split(_DECAY_CHUNK), strict=True) if decay else ():  # type: ignore[no-untyped-call]
+        ours -= (ours - theirs).mul_(decay)
+
 
 class WeightCodec(ABC):
     """Changes the replica and the flat weights together, and keeps the model's own parameters equal to the weights.
@@ -78,11 +86,11 @@ class HostWeightCodec(WeightCodec):
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         with self._model.editing() as weights:
             if self._down.spec.exact:  # the commit is the new replica, not a change to it
-                if own_contribution is not None:
-                    self._up.add(own_contribution, weights, self.decay - 1)
                 weights -= self._replica.values
                 self._replica.apply(self._down, commit, split)
                 weights += self._replica.values
+                if own_contribution is not None:
+                    self._up.add(own_contribution, weights, self.decay - 1)
             else:
                 own = None if own_contribution is None else (self._up, own_contribution, self.decay - 1)
                 self._down.apply(commit[:split], self._replica.values, weights, own)
@@ -95,8 +103,8 @@ class HostWeightCodec(WeightCodec):
     def encode_delta(self, used: Flags) -> memoryview:
         with self._model.editing() as weights:
             encoded = self._up.encode_delta(weights, self._replica.values, self.decay, used=used)
-            for span in map(self._model.layout.span, np.flatnonzero(~used).tolist()) if self.decay else ():
-                torch.from_numpy(weights[span]).lerp_(torch.from_numpy(self._replica.values[span]), self.decay)
+            for span in map(self._model.layout.span, np.flatnonzero(~used).tolist()):
+                decay_gap(torch.from_numpy(weights[span]), torch.from_numpy(self._replica.values[span]), self.decay)
         return encoded
 
     def encode_gradient(self, gradient: Tensor, used: Flags, kept: float) -> memoryview:
@@ -128,8 +136,6 @@ class DeviceWeightCodec(WeightCodec):
 
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         weights, change = self._model.weights, self._down.upload(commit[:split])
-        if own_contribution is not None:
-            self._up.add(self._up.upload(own_contribution), weights, self.decay - 1)
         if self._down.host.spec.exact:
             self._device.accumulate(weights, self._mirror, -1.0)
             self._down.assign(change, self._mirror)
@@ -137,6 +143,8 @@ class DeviceWeightCodec(WeightCodec):
         else:
             self._down.add(change, self._mirror)
             self._down.add(change, weights)
+        if own_contribution is not None:
+            self._up.add(self._up.upload(own_contribution), weights, self.decay - 1)
         self._model.push()
         self._replica.apply(self._down.host, commit, split)  # last, so that it overlaps with the kernels
 
@@ -148,8 +156,7 @@ class DeviceWeightCodec(WeightCodec):
 
     def encode_delta(self, used: Flags) -> memoryview:
         encoded = self._up.encode(self._model.weights, minus=self._mirror, used=used)
-        if self.decay:
-            self._model.weights.lerp_(self._mirror, self.decay)
+        decay_gap(self._model.weights, self._mirror, self.decay)
         self._model.push()
         return encoded
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from swarm.bus.messages import Manifest, OptimizerSettings, Plan
+from swarm.bus.messages import Manifest, Plan
 from swarm.codec import CodecSpec
 from swarm.errors import UsageError
+from swarm.optim import matrices
 from swarm.options import Options, flag
 from swarm.recipes import fingerprint
 from swarm.recipes.forward import seeded_model
@@ -43,7 +44,7 @@ class PlannedTask:
         is_exact = all(CodecSpec.parse(spec).exact for spec in (self.plan.up_codec, self.plan.down_codec))
         has_optimizer = self.trainer_class.has_optimizer
         fitted = fit_options(options, self._task, self._spec, has_optimizer, is_exact, device, is_group)
-        check_optimizer_options(fitted, self.plan.optimization)
+        check_optimizer_options(fitted, self.plan.optimization.optimizer)
         return fitted
 
     def build(self, device: torch.device, options: Options) -> tuple[Task, FlatModel]:
@@ -110,13 +111,13 @@ def fit_options(
     return fitted
 
 
-def check_optimizer_options(fitted: Options, settings: OptimizerSettings) -> None:
+def check_optimizer_options(fitted: Options, optimizer: str) -> None:
     """These are refused, not dropped, since a worker that was given them may have no room for the state in fp32."""
     given = [f"{flag(name)} bf16" for name in ("moment1_dtype", "moment2_dtype") if getattr(fitted, name) == "bf16"]
     given += ["--offload optimizer"] * ("optimizer" in fitted.offload)
-    if settings.matrices and given:
+    if optimizer in matrices.OPTIMIZERS and given:
         raise UsageError(
-            f"this run's --optimizer {settings.optimizer} keeps its state in fp32 on the device: "
+            f"this run's --optimizer {optimizer} keeps its state in fp32 on the device: "
             f"leave out {' and '.join(given)}, or train with --optimizer adamw"
         )
 

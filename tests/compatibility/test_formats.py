@@ -53,6 +53,7 @@ def test_a_killed_run_trains_on_from_its_journal_with_its_keys(stored, fleet, ca
     now = JoinString.parse(stored.resume(fleet, steps=40).join_string)
     assert (now.server_key, now.secret) == (before.server_key, before.secret)
     assert "rounds from the journal" in caplog.text
+    assert RunDir(stored.run_dir).record().settings["outer_whitening"] == 0 and "whitening" not in caplog.text
     fleet.add(None)
     summary = fleet.finish()
     assert summary.step == 40 and summary.validation_loss < stored.expected["validation_loss"] - 0.1

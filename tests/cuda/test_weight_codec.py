@@ -32,7 +32,7 @@ class Side:
         self.model = seeded_model(tasks.regression(lambda: tasks.mlp(1000).bfloat16()), 0, where)
         self.replica = Replica(self.model.weights, {})
         self.up, self.down = (Codec(CodecSpec.parse(spec), self.model.layout) for spec in (up, down))
-        residual_decay = 0.25  # a power of two, so that torch rounds alike on every device
+        residual_decay = 0.2
         self.exchange = weight_codec.open_weight_codec(self.model, self.replica, self.up, self.down, residual_decay)
 
     def noise(self, seed):

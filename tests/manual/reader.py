@@ -115,7 +115,13 @@ class Reader:
     def _train_briefly(self, words, run_dir, joiners):
         """The run waits for the workers that the page starts next. If there are none, one is started for it."""
         steps, workers = next(self._steps), 2 * (role(words) == "train") + len(joiners)
-        brief = [*without(words, "--steps", "--epochs"), "--steps", steps, "--min-workers", max(1, workers)]
+        brief = [
+            *without(words, "--steps", "--epochs", "--decay-steps"),
+            "--steps",
+            steps,
+            "--min-workers",
+            max(1, workers),
+        ]
         process = self._start([*brief, "--batch-size", value(words, "--batch-size", 4)])
         if not workers:
             self._serve(process, run_dir, None)

@@ -61,6 +61,13 @@ def test_a_constant_run_that_is_extended_with_a_decay_ends_where_a_wsd_run_does(
     torch.testing.assert_close(final_weights(fleet.run_dir), final_weights(tmp_path / "unbroken"))
 
 
+@pytest.mark.parametrize(("decay_steps", "warnings_given"), [(None, 1), (2, 0)])
+def test_a_decay_that_should_have_begun_before_the_resume_is_pointed_out(fleet, caplog, decay_steps, warnings_given):
+    fleet.train(tasks.regression(), 1, steps=40, schedule="constant")
+    fleet.start(tasks.regression(), steps=42, schedule="wsd", decay_steps=decay_steps)
+    assert caplog.text.count("give --decay-steps 2 to decay from here") == warnings_given
+
+
 def test_the_first_beta_is_lower_in_delta_mode_unless_it_is_given():
     given = ({}, {"mode": "gradient"}, {"beta1": 0.95})
     assert [schedule.resolve(swarm.Config(**each), steps=10).beta1 for each in given] == [0.6, 0.9, 0.95]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.data import default_collate
 
 import swarm
@@ -112,6 +113,10 @@ def test_the_matrices_are_the_hidden_linear_layers():
     plain[1].weight = plain[0].weight
     plain[2].requires_grad_(False)
     assert hidden_matrices(plain) == {"3.weight": 1}
+    assert hidden_matrices(nn.ModuleList(nn.Linear(4, 4) for _ in range(2))) == {"0.weight": 1}
+    wrapped = nn.ModuleList([checkpoint_wrapper(nn.TransformerEncoderLayer(4, 2, 8))])
+    names = ("self_attn.in_proj_weight", "self_attn.out_proj.weight", "linear1.weight", "linear2.weight")
+    assert hidden_matrices(wrapped) == {f"0.{name}": 1 for name in names}
 
 
 @both

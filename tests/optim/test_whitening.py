@@ -106,7 +106,7 @@ def test_a_run_keeps_its_rule_through_a_resume(fleet, tmp_path):
     fleet.train(None, 1, **TINY_GPT | {"steps": 4})
     assert resumed(fleet.run_dir) is branched(fleet.run_dir) is None
     fleet.train(None, 1, **TINY_GPT | {"steps": 4, "run_dir": tmp_path / "tuned", "init_from": fleet.run_dir})
-    assert branched(tmp_path / "tuned") == 0
+    assert branched(tmp_path / "tuned") == resumed(tmp_path / "tuned", init_from="") == 0
 
     record = json.loads((file := RunDir(fleet.run_dir).record_file).read_text())
     del record["settings"]["outer_whitening"]  # as the first release stored it
