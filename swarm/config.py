@@ -193,7 +193,7 @@ class Config:
         None,
         "X",
         "how far to equalize the singular values of each hidden matrix's pseudo-gradient, from 0 to 1 (for a new "
-        "built-in model with a derived --outer-lr, from 0 at four workers to 1 at eight; otherwise 0)",
+        "built-in model with soap and a derived --outer-lr, from 0 at four workers to 1 at eight; otherwise 0)",
     )
     quorum: Count | None = option(None, "N", "end a round once N workers' updates are in; 1 is asynchronous training")
     max_staleness: Natural = option(8, "ROUNDS", "refuse a worker's update that is more than this many rounds late")

@@ -78,19 +78,20 @@ def whitened_tensors(make_state, workers, **settings):
 
 
 def text_state(**settings):
-    config = swarm.Config(**TINY_GPT | settings)
+    config = swarm.Config(**TINY_GPT | {"optimizer": "soap"} | settings)
     return startup.new_state(recipe_source(None).open(config, None), config)
 
 
-def test_by_default_only_a_large_fleets_pretraining_is_whitened(fleet):
+def test_by_default_only_a_large_fleets_pretraining_with_soap_is_whitened(fleet):
     matrices = [f"blocks.0.{name}.weight" for name in ("qkv", "attention_out", "mlp_in", "mlp_out")]
     assert whitened_tensors(text_state, 8) == whitened_tensors(text_state, 2, outer_whitening=0.5) == matrices
     assert whitened_tensors(text_state, 4) == whitened_tensors(text_state, 8, outer_lr=0.7) == []
+    assert whitened_tensors(text_state, 8, optimizer="adamw") == []
     fleet.train(None, 1, **TINY_GPT | {"steps": 4})
     assert whitened_tensors(text_state, 8, init_from=fleet.run_dir) == []
 
     def task_state(**settings):
-        return new_state(tasks.regression(), **settings)
+        return new_state(tasks.regression(), optimizer="soap", **settings)
 
     assert whitened_tensors(task_state, 8) == []
     assert whitened_tensors(task_state, 8, outer_whitening=1) == ["0.weight"]
