@@ -38,8 +38,6 @@ LLAMA_ONLY = (
     *("kv_heads", "head_size", "ffn_width", "tie_embeddings", "qkv_bias", "qk_norm"),
     *("rope_theta", "rope_scaling", "zero_init"),
 )
-# What a run goes on with if it was stored before there were these settings.
-EARLIER_DEFAULTS = {"schedule": "cosine", "decay_steps": None, "outer_whitening": 0.0}
 FINE_TUNING_LR = 5e-5
 DEFAULT_OUTER_MOMENTUM = 0.4
 
@@ -189,11 +187,11 @@ class Config:
     down_codec: str | None = option(None, "CODEC", "the same for downloads (topk:0.1:2; gradient mode dense:2)")
     outer_lr: Positive | None = option(None, "X", "a fixed outer learning rate, as in DiLoCo (derived each round)")
     outer_momentum: Fraction = option(DEFAULT_OUTER_MOMENTUM, "X", "Nesterov momentum of the outer optimizer")
-    outer_whitening: Annotated[float, Meta(ge=0, le=1)] | None = option(
-        None,
-        "X",
-        "how far to equalize the singular values of each hidden matrix's pseudo-gradient, from 0 to 1 (for a new "
-        "built-in model with soap and a derived --outer-lr, from 0 at four workers to 1 at eight; otherwise 0)",
+    outer_whitening: Annotated[float, Meta(ge=0, le=1)] | Literal["auto"] = option(
+        0.0,
+        "X|auto",
+        "how far to equalize the singular values of each hidden matrix's pseudo-gradient, from 0 to 1; auto rises "
+        "from 0 at four workers to 1 at eight",
     )
     quorum: Count | None = option(None, "N", "end a round once N workers' updates are in; 1 is asynchronous training")
     max_staleness: Natural = option(8, "ROUNDS", "refuse a worker's update that is more than this many rounds late")
@@ -373,8 +371,7 @@ def _check_own_loop(config: Config) -> None:
             "--own-loop needs --steps: the run ends after --steps x --batch-size samples, over all workers"
         )
     check_at_most("steps", config.steps, MAX_RUN_SAMPLES // config.batch_size)
-    allowed = _WITH_OWN_LOOP + ("outer_whitening",) * (config.outer_whitening == 0)  # as a stored run may have it
-    if given := [flag(name) for name in _TYPES if name not in allowed and is_non_default(config, name)]:
+    if given := [flag(name) for name in _TYPES if name not in _WITH_OWN_LOOP and is_non_default(config, name)]:
         raise UsageError(
             f"--own-loop does not take {', '.join(given)}: "
             "the workers' scripts have the model, the data, the optimizer and any validation"

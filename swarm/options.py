@@ -23,6 +23,7 @@ from swarm.limits import MAX_PROCESSES, MAX_THREADS
 Count = Annotated[int, Meta(ge=1, le=2**50)]
 StateDtype = Literal["fp32", "bf16"]
 
+_BESIDE_AUTO = {"local_steps": "a whole number above 0", "outer_whitening": "a number from 0 to 1"}
 _LONGEST_SHOWN = 200  # characters
 _PARTS = {
     "recompute": ("swiglu", "norm", "ffn", "qkv", "attention", "block"),
@@ -121,11 +122,14 @@ def convert(name: str, value: object, kind: Any) -> object:
     if name in ("checkpoint_every", "local_steps") and isinstance(value, str) and value.isdecimal():
         with suppress(ValueError):  # thousands of digits, which are refused as text
             value = int(value)
+    if name == "outer_whitening" and isinstance(value, str):
+        with suppress(ValueError):
+            value = float(value)
     try:
         converted = msgspec.convert(value, kind, strict=False)
     except (msgspec.ValidationError, OverflowError) as error:
         wanted = " or ".join(typing.get_args(kind)) if typing.get_origin(kind) is Literal else None
-        wanted = "a whole number above 0, or auto" if name == "local_steps" else wanted
+        wanted = f"{_BESIDE_AUTO[name]}, or auto" if name in _BESIDE_AUTO else wanted
         reason = f"choose {wanted}" if wanted else re.sub(r"`| \| null|, got .*", "", str(error)).lower()
         raise UsageError(f"{flag(name)} cannot be {short_repr(value)}: {reason}") from None
     if isinstance(converted, float) and not math.isfinite(converted):

@@ -144,15 +144,13 @@ class DeltaMode(Mode):
     def reset_optimizer(self) -> None:
         config, (up, down) = self._config, codecs(self._config)
         self.optimizer = self._new_optimizer("outer")
-        # With AdamW, whitening gains little at a tuned learning rate, and costs loss at a low one.
-        derives_whitening = self._recipe.is_pretraining and self.derives_outer_lr and config.optimizer == "soap"
         self._outer = OuterOptimizer(
             self._master,
             lr=config.outer_lr,
             momentum=config.outer_momentum,
             density=up.density,
             residual_decay=self.residual_decay(down),
-            matrices=self._recipe.matrices if derives_whitening or config.outer_whitening else (),
+            matrices=self._recipe.matrices,
             whitening=config.outer_whitening,
         )
 

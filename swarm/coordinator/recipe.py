@@ -37,8 +37,7 @@ class Recipe:
 
     samples = 0  # in the dataset, which workers that read their own copy must have too
     make_optimizer: OptimizerFactory | None = None  # replaces the built-in optimizer in gradient mode
-    matrices: Collection[str] = ()  # the hidden layers' weights, which the outer optimizer may whiten
-    is_pretraining = False  # only then may it whiten them by default
+    matrices: Collection[str] = ()  # the hidden layers' weights, if the outer optimizer is to whiten them
     has_random_loss = False  # then healthy workers' updates differ widely even on the same samples
     needs_user_code = False  # workers must bring the user's code
     for_workers = b""  # sent to each worker as `Plan.recipe`

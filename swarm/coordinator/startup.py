@@ -12,7 +12,7 @@ import torch
 
 from swarm.bus.messages import Commit, Plan, Stamp
 from swarm.codec import Codec
-from swarm.config import EARLIER_DEFAULTS, FIXED_SETTINGS, LLAMA_ONLY, OPTIMIZER_SETTINGS, Config, codecs, hf_source
+from swarm.config import FIXED_SETTINGS, LLAMA_ONLY, OPTIMIZER_SETTINGS, Config, codecs, hf_source
 from swarm.coordinator.core.commit_log import CommitLog
 from swarm.coordinator.core.ledger import Positions
 from swarm.coordinator.modes import MODES, Mode
@@ -53,7 +53,7 @@ def start_or_resume(
 
     if checkpoint and path:
         resumed = Resumed(path, checkpoint.record, _previous_settings(run, checkpoint), run.tokenizer)
-        changes = list(_changed_settings(EARLIER_DEFAULTS | resumed.settings, config))
+        changes = list(_changed_settings(resumed.settings, config))
         state = _resume(source.open(config, resumed), config, checkpoint, ranks)
         for line in changes:
             log.warning("%s", line)

@@ -7,7 +7,7 @@ oscillation, because after an overshoot all workers pull back the same way.
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,9 +80,9 @@ class OuterOptimizer:
         density: float = 1.0,
         residual_decay: float = 0.0,
         matrices: Collection[str] = (),
-        whitening: float | None = None,
+        whitening: float | Literal["auto"] = 0.0,
     ) -> None:
-        """`lr` and the `whitening` of `matrices` are derived unless given. `density` is the workers' codec's."""
+        """`lr` is derived unless given. Only `matrices` get `whitening`. `density` is the workers' codec's."""
         self._master, self._matrices, self._whitening = master, matrices, whitening
         self._lr, self._momentum, self._density, self._residual_decay = lr, momentum, density, residual_decay
 
@@ -104,7 +104,7 @@ class OuterOptimizer:
         momentum = self._momentum if self._lr else self._momentum * (1 - lag)
         # More momentum than the default lengthens the step by itself, so a derived learning rate is lowered to match.
         damping = lr_factor * min(1.0, (1 - momentum) / (1 - DEFAULT_OUTER_MOMENTUM * (1 - lag)))
-        strength = derived_strength(effective_workers) if self._whitening is None else self._whitening
+        strength = derived_strength(effective_workers) if self._whitening == "auto" else self._whitening
         decay = round_fraction * decay_factor * self._residual_decay
         names = list(self._master.trained)
         for index, flat in merged.tensors(self._master.layout):

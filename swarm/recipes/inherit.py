@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from swarm.config import EARLIER_DEFAULTS, Config, absolute_name, hf_source, merge_settings
+from swarm.config import Config, absolute_name, hf_source, merge_settings
 from swarm.errors import UsageError
 from swarm.recipes.text.spec import parse_spec
 from swarm.storage import files
@@ -25,10 +25,6 @@ def inherit(*layers: Mapping[str, Any]) -> Config:
     """Later layers of settings override earlier ones, and all of them override what was saved."""
     given = {name: value for layer in layers for name, value in layer.items()}
     saved, remark = _saved_settings(given)
-    # A new run from given weights is stored as unwhitened, since a resume may drop its --init-from.
-    is_unwhitened = saved["outer_whitening"] == 0 if "outer_whitening" in saved else bool(given.get("init_from"))
-    if is_unwhitened and given.get("outer_whitening") is None:  # a copied Config names it even if it is unset
-        layers += ({"outer_whitening": 0.0},)
     try:
         return merge_settings(saved, *layers)
     except UsageError as error:
@@ -45,11 +41,11 @@ def _saved_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
     remark = "That is with the saved settings of {}; for a new run give another --run-dir".format
     run = RunDir(str(given.get("run_dir") or Config.run_dir))
     if run.record_file.is_file():
-        return EARLIER_DEFAULTS | run.record().settings, remark(run.path)
+        return run.record().settings, remark(run.path)
     if (checkpoint := given.get("resume_from")) and (file := Path(str(checkpoint), CHECKPOINT_RECORD)).is_file():
         settings = files.read_json(file, _Settings, versioned=True).settings
         kept = {name: value for name, value in settings.items() if name not in _NOT_FROM_A_CHECKPOINT}
-        return EARLIER_DEFAULTS | kept, remark(file.parent)
+        return kept, remark(file.parent)
     if (weights := given.get("init_from")) and "task" not in given:
         return _model_settings(str(weights), given), f"That is with the model that {weights} was trained with"
     return {}, ""

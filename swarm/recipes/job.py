@@ -166,9 +166,9 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
     if config.schedule == "constant" and config.min_lr is not None:
         log.warning("ignoring --min-lr %g: --schedule constant has no decay", config.min_lr)
     if config.outer_whitening and config.mode != "delta":
-        log.warning("ignoring --outer-whitening %g: gradient mode has no outer optimizer", config.outer_whitening)
+        log.warning("ignoring --outer-whitening %s: gradient mode has no outer optimizer", config.outer_whitening)
     elif config.outer_whitening and model and not matrices.hidden_matrices(model.module):
-        log.warning("ignoring --outer-whitening %g: the model trains no hidden nn.Linear", config.outer_whitening)
+        log.warning("ignoring --outer-whitening %s: the model trains no hidden nn.Linear", config.outer_whitening)
     if job.task.metrics and job.task.validation is None:
         log.warning("ignoring Task.metrics: they are taken over Task.validation, and the Task has none")
     # The built-in models always come in training mode, and GRPO switches dropout off by itself.

@@ -48,7 +48,7 @@ class TaskRecipe(Recipe):
             self._load(initial)
         super().__init__(self._model, optimizer_settings(job, config, self._model, is_resumed))
         self.samples, self.make_optimizer = len(job.task.data), optimizer_factory(job.task, lambda: self._model)
-        self.matrices, self.is_pretraining = hidden_matrices(self._model.module), job.is_pretraining(config)
+        self.matrices = hidden_matrices(self._model.module) if config.outer_whitening else ()
 
     def _describe(self) -> None:
         """Sets what workers and checkpoints are told about what is trained."""

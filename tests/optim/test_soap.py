@@ -176,9 +176,9 @@ def test_state_in_bf16_is_refused_by_a_worker_and_by_the_dry_run(fleet):
 
 
 def test_a_model_without_hidden_layers_is_told_that_adamw_trains_it(fleet, caplog):
-    fleet.train(tasks.regression(lambda: nn.Linear(tasks.WIDTH, 1)), 1, optimizer="muon", outer_whitening=1)
+    fleet.train(tasks.regression(lambda: nn.Linear(tasks.WIDTH, 1)), 1, optimizer="muon", outer_whitening="auto")
     assert "--optimizer muon found no hidden nn.Linear to train, so AdamW trains all" in warnings(caplog)
-    assert "ignoring --outer-whitening 1: the model trains no hidden nn.Linear" in warnings(caplog)
+    assert "ignoring --outer-whitening auto: the model trains no hidden nn.Linear" in warnings(caplog)
 
 
 def test_the_dry_run_counts_the_state_where_it_is_kept_and_recommends_soap(tmp_path, monkeypatch):

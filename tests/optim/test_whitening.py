@@ -1,6 +1,6 @@
 """Whitening in the outer optimizer, and the runs that get it."""
 
-import dataclasses
+import functools
 import json
 
 import numpy as np
@@ -82,40 +82,33 @@ def text_state(**settings):
     return startup.new_state(recipe_source(None).open(config, None), config)
 
 
-def test_by_default_only_a_large_fleets_pretraining_with_soap_is_whitened(fleet):
+def test_only_hidden_matrices_are_whitened_and_with_auto_only_in_a_large_fleet():
     matrices = [f"blocks.0.{name}.weight" for name in ("qkv", "attention_out", "mlp_in", "mlp_out")]
-    assert whitened_tensors(text_state, 8) == whitened_tensors(text_state, 2, outer_whitening=0.5) == matrices
-    assert whitened_tensors(text_state, 4) == whitened_tensors(text_state, 8, outer_lr=0.7) == []
-    assert whitened_tensors(text_state, 8, optimizer="adamw") == []
-    fleet.train(None, 1, **TINY_GPT | {"steps": 4})
-    assert whitened_tensors(text_state, 8, init_from=fleet.run_dir) == []
-
-    def task_state(**settings):
-        return new_state(tasks.regression(), optimizer="soap", **settings)
-
-    assert whitened_tensors(task_state, 8) == []
-    assert whitened_tensors(task_state, 8, outer_whitening=1) == ["0.weight"]
+    assert whitened_tensors(text_state, 8) == whitened_tensors(text_state, 4, outer_whitening="auto") == []
+    assert whitened_tensors(text_state, 8, outer_whitening="auto") == matrices
+    assert whitened_tensors(text_state, 2, outer_whitening=0.5, optimizer="adamw") == matrices
+    task_state = functools.partial(new_state, tasks.regression())
+    assert whitened_tensors(task_state, 8, outer_whitening="auto") == ["0.weight"]
 
 
 def test_a_run_keeps_its_rule_through_a_resume(fleet, tmp_path):
     def resumed(run_dir, **flags):
         return load_config(None, {"run_dir": str(run_dir), **flags}).outer_whitening
 
-    def branched(run_dir):
-        return resumed(tmp_path / "branch", resume_from=str(checkpoints.newest_valid(RunDir(run_dir))))
-
-    fleet.train(None, 1, **TINY_GPT | {"steps": 4})
-    assert resumed(fleet.run_dir) is branched(fleet.run_dir) is None
-    fleet.train(None, 1, **TINY_GPT | {"steps": 4, "run_dir": tmp_path / "tuned", "init_from": fleet.run_dir})
-    assert branched(tmp_path / "tuned") == resumed(tmp_path / "tuned", init_from="") == 0
+    fleet.train(None, 1, **TINY_GPT | {"steps": 4, "outer_whitening": "auto"})
+    branched = resumed(tmp_path / "branch", resume_from=str(checkpoints.newest_valid(RunDir(fleet.run_dir))))
+    assert resumed(fleet.run_dir) == branched == "auto"
 
     record = json.loads((file := RunDir(fleet.run_dir).record_file).read_text())
     del record["settings"]["outer_whitening"]  # as the first release stored it
     file.write_text(json.dumps(record))
     assert (resumed(fleet.run_dir), resumed(fleet.run_dir, outer_whitening="0.5")) == (0, 0.5)
-    swarm.Coordinator(None, dataclasses.replace(fleet.config, run_dir=fleet.run_dir, init_from=None)).stop()
-    assert json.loads(file.read_text())["settings"]["outer_whitening"] == 0
-    assert resumed(fleet.run_dir, outer_whitening="") is None
+
+
+@pytest.mark.parametrize("given", ["1.5", "-1", "nan", "on", True])
+def test_another_strength_is_refused(given):
+    with pytest.raises(swarm.UsageError, match="choose a number from 0 to 1, or auto"):
+        swarm.Config(outer_whitening=given)
 
 
 @pytest.mark.parametrize("workers", [1, 8, 9])
