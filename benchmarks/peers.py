@@ -1,11 +1,10 @@
-"""Baselines to compare swarm with: DDP, DDP with PowerSGD, and torchft's DiLoCo.
+"""One rank of a baseline: a plain training loop, alone or under DDP, to which DiLoCo or SparseLoCo may be hooked.
 
-They get swarm's model, initial weights, order of samples, schedule and optimizer, so that only the exchange differs.
+It gets swarm's model, initial weights, order of samples, schedule and optimizer, so that only the exchange differs.
 """
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
@@ -23,10 +22,9 @@ from swarm.recipes.job import optimizer_settings
 from swarm.recipes.order import sample_indices
 
 POWERSGD_RANK = 4
-LIGHTHOUSE_PORT = 7001
-_TIMEOUT = timedelta(minutes=10)
+TIMEOUT = timedelta(minutes=10)
 
-os.environ.update(TORCHFT_USE_OTEL="false", TORCH_CPP_LOG_LEVEL="ERROR")
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
 
 
 class Peer:
@@ -58,13 +56,19 @@ class Peer:
                 optimizer.step()
             yield loss.item()
 
+    def weights(self) -> dict[str, torch.Tensor]:
+        return dict(self.model.named_parameters())
+
     def validation_loss(self) -> float | None:
         model = seeded_model(self._job.task, self._config.seed)
         model.load(self.model.state_dict(), "the peer's model")
         return validation_loss(self._job.task, model, 64)
 
+    def use_gloo(self, store: distributed.Store) -> None:
+        distributed.init_process_group("gloo", store=store, rank=self._rank, world_size=self._ranks, timeout=TIMEOUT)
+
     def use_ddp(self, store: distributed.Store, powersgd: bool = False) -> None:
-        distributed.init_process_group("gloo", store=store, rank=self._rank, world_size=self._ranks, timeout=_TIMEOUT)
+        self.use_gloo(store)
         # One bucket, because PowerSGD's chained collectives hang on gloo with more. Dense DDP keeps its default.
         self.reducer = DistributedDataParallel(
             self.model, init_sync=False, gradient_as_bucket_view=True, bucket_cap_mb=100 if powersgd else None
@@ -72,35 +76,6 @@ class Peer:
         if powersgd:
             state = powerSGD_hook.PowerSGDState(None, POWERSGD_RANK, start_powerSGD_iter=2)
             self.reducer.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-
-    def use_diloco(self, own: str, hub: str, local_steps: int, outer: dict[str, float], undo: ExitStack) -> None:
-        from torchft import Manager, ProcessGroupGloo
-        from torchft.local_sgd import DiLoCo
-
-        self._store = distributed.TCPStore(own, 0, is_master=True, wait_for_workers=False)
-        manager = Manager(
-            ProcessGroupGloo(timeout=_TIMEOUT),
-            self.model.load_state_dict,
-            self.model.state_dict,
-            min_replica_size=self._ranks,
-            use_async_quorum=False,
-            timeout=_TIMEOUT,
-            quorum_timeout=_TIMEOUT,
-            rank=0,
-            world_size=1,
-            store_addr=own,
-            store_port=self._store.port,
-            lighthouse_addr=f"http://{hub}:{LIGHTHOUSE_PORT}",
-            replica_id=f"rank_{self._rank}",
-            hostname=own,
-            init_sync=False,
-        )
-        undo.callback(manager.shutdown)
-        nesterov = torch.optim.SGD(self.model.parameters(), nesterov=True, **outer)
-        buckets = {"use_bucketization": True, "bucket_cap_mb": 100}
-        undo.enter_context(
-            DiLoCo(manager, [self.model], self.optimizers[-1], nesterov, local_steps, pin_memory=False, **buckets)
-        )
 
     def powersgd_bytes_saved_ratio(self) -> float:
         """Two thin factors for each matrix, and vectors whole, against every parameter."""

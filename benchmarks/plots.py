@@ -4,8 +4,8 @@ from typing import Any
 
 from benchmarks.harness import Row
 
-_OURS = "#d9480f"
-_OTHERS = ("#1c3d5a", "#4a7fa7", "#8fb3cf", "#b9c4cc")
+_OURS = ("#d9480f", "#f59f00", "#862e0c", "#c2a878")
+_OTHERS = ("#1c3d5a", "#4a7fa7", "#8fb3cf", "#b9c4cc", "#7d8790")
 
 
 def time_to_loss(rows: list[Row], target: float, path: str) -> None:
@@ -13,7 +13,7 @@ def time_to_loss(rows: list[Row], target: float, path: str) -> None:
     links, sides = _distinct(rows, "Mbit/s"), _distinct(rows, "side")
     figure, (axes,) = _figure(1)
     width = 0.84 / len(sides)
-    for index, (side, colour) in enumerate(zip(sides, (_OURS, *_OTHERS), strict=False)):
+    for index, (side, colour) in enumerate(_colours(sides).items()):
         own = [row for row in rows if row["side"] == side]
         places = [links.index(row["Mbit/s"]) + (index - (len(sides) - 1) / 2) * width for row in own]
         bars = axes.bar(places, [row["seconds"] for row in own], 0.92 * width, color=colour, label=side)
@@ -22,7 +22,7 @@ def time_to_loss(rows: list[Row], target: float, path: str) -> None:
     axes.set(yscale="log", ylabel="seconds (log scale)", xlabel="each worker's link; * projected from the step time")
     axes.set_ylim(bottom=min(row["seconds"] for row in rows) / 3)
     axes.set_title(f"Time to a validation loss of {target}: 0.8M parameters, two CPU workers", loc="left")
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, ncols=2, fontsize=9)
     _save(figure, path)
 
 
@@ -31,10 +31,9 @@ def loss_against_bytes(rows: list[Row], path: str) -> None:
     rows = [row for row in rows if gap in row and row["exchange"] in ("", "default", "leaner")]
     jobs, sides = _distinct(rows, "job"), _distinct(rows, "side")
     figure, panels = _figure(len(jobs))
-    ours, others, lines = iter(("#f59f00", _OURS, "#862e0c", "#c2a878")), iter(_OTHERS), {}
-    for side in sides:
+    lines = {}
+    for side, colour in _colours(sides).items():
         is_ours = side.startswith("swarm")
-        colour = next(ours if is_ours else others)
         for job, axes in zip(jobs, panels, strict=True):
             own = sorted(
                 (row["times fewer bytes"], row[gap]) for row in rows if (row["job"], row["side"]) == (job, side)
@@ -48,6 +47,11 @@ def loss_against_bytes(rows: list[Row], path: str) -> None:
     panels[0].set_ylabel("validation loss above dense AdamW, %")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False, fontsize=8)
     _save(figure, path)
+
+
+def _colours(sides: list[str]) -> dict[str, str]:
+    ours, others = iter(_OURS), iter(_OTHERS)
+    return {side: next(ours if side.startswith("swarm") else others) for side in sides}
 
 
 def _distinct(rows: list[Row], column: str) -> list[Any]:

@@ -10,13 +10,15 @@ from benchmarks.jobs import REFERENCE
 from swarm.trainer.local_steps import DeltaTrainer
 
 
-def _paced_worker(join: str, step_s: float) -> None:
+def paced_worker(join: str, step_s: float) -> None:
+    """It sleeps after each step until that has taken `step_s`, as if it had a slow machine to itself."""
     advance = DeltaTrainer._advance
 
     def paced(*arguments: Any) -> int:
         done_at = time.monotonic() + step_s
         stop = advance(*arguments)
-        time.sleep(max(0.0, done_at - time.monotonic()))
+        if (left := done_at - time.monotonic()) > 0:
+            time.sleep(left)
         return stop
 
     DeltaTrainer._advance = paced
@@ -32,13 +34,10 @@ def _watch_lag(run: Run) -> list[float]:
 
 
 def train(data: str, workers: int, replace_every: int | None = None, step_s: float = 0.0, **settings: Any) -> Row:
-    """With `replace_every`, the oldest worker is killed after so many steps and a new one started.
-
-    With `step_s`, a worker sleeps after each step until it has taken so long, as if it had a slow machine to itself.
-    """
+    """With `replace_every`, the oldest worker is killed after so many steps and a new one started."""
     with Run(None, data=data, **settings) as run:
         run.coordinator.pause()
-        processes = [run.spawn(_paced_worker, step_s) if step_s else run.add() for _ in range(workers)]
+        processes = [run.spawn(paced_worker, step_s) for _ in range(workers)]
         run.coordinator.wait_for_workers(workers, timeout=120)
         lags = _watch_lag(run)
         run.coordinator.resume()
