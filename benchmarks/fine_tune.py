@@ -78,13 +78,16 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--data", type=Path, required=True, help="the path of tinyshakespeare.txt")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    parser.add_argument("--whitening", type=float, default=0.0, metavar="X", help="as --outer-whitening")
     options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         for name in options.jobs:
             data = {"data": options.data}
             if name == "lora":
                 data = {"data": conversations(options.data, Path(folder)), "validation_fraction": 0.1}
-            rows.append(compare(name, COMMON | JOBS[name] | data, Path(folder)))
+            rows.append(
+                compare(name, COMMON | JOBS[name] | data | {"outer_whitening": options.whitening}, Path(folder))
+            )
     harness.report(rows, options.json)
 
 

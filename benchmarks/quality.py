@@ -23,8 +23,9 @@ EXCHANGES: dict[str, dict[str, Any]] = {
     "leaner": {"local_steps": 10, "up_codec": "topk:0.035:1", "down_codec": "topk:0.047:1"},
     "richer": {"local_steps": 8, "up_codec": "topk:0.05:4", "down_codec": "dense:4"},
     "longer": {"local_steps": 30},
-    "whitened": {"local_steps": 10, "outer_whitening": 1},
-    "paced": {"local_steps": 10, "step_s": 0.11},  # long enough that sixteen workers of the small job leave cores idle
+    "whitened": {"local_steps": 10, "outer_whitening": "auto"},
+    # Long enough that sixteen workers of the small job leave cores idle.
+    "paced": {"local_steps": 10, "outer_whitening": "auto", "step_s": 0.11},
 }
 
 
@@ -54,7 +55,7 @@ SIDES = {
         Side("PowerSGD", "adamw", 4e-3, 0.7),
         *_swarm("adamw", 2.25e-3, 4),
         *_swarm("soap", 3.2e-3, 4, "default", "leaner"),
-        *_swarm("soap", 3.2e-3, 16),
+        *_swarm("soap", 3.2e-3, 16, "default", "whitened"),
     ],
     "small": [
         Side("dense", "adamw", 16e-3, 0.75),
@@ -62,7 +63,7 @@ SIDES = {
         Side("dense", "muon", 16e-3, 0.9),
         *_swarm("adamw", 7e-3, 4, "richer", "default", "longer"),
         *_swarm("adamw", 7e-3, 16, "default", "whitened"),
-        *_swarm("soap", 7e-3, 16, "default", "paced"),
+        *_swarm("soap", 7e-3, 16, "default", "whitened", "paced"),
     ],
     "llama": [Side("dense", "adamw", 2e-3, 0.75), Side("dense", "soap", 2e-3, 0.9), *_swarm("soap", 2e-3, 4)],
 }

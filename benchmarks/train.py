@@ -27,7 +27,7 @@ def _with(optimizer: str, lr: float, beta1: float | None = None) -> dict[str, An
 # What reached the target soonest in a search. Each key is the fastest link, in Mbit/s, that the settings are for.
 ANY = float("inf")
 SIDES = {
-    "swarm": {ANY: Side("swarm", _with("soap", 3.2e-3))},
+    "swarm, SOAP": {ANY: Side("swarm", _with("soap", 3.2e-3))},
     "swarm, AdamW": {ANY: Side("swarm", _with("adamw", 3.2e-3))},
     "SparseLoCo": {
         2: Side(Sparse(20, kept=256), _with("muon", 10e-3, 0.7)),
@@ -40,7 +40,7 @@ SIDES = {
         ANY: Side(Streaming(10, mixing=0.0, outer_lr=0.9), _with("muon", 9e-3, 0.85)),
     },
     "PowerSGD": {ANY: Side("powersgd", _with("soap", 4e-3, 0.7))},
-    "DDP": {ANY: Side("ddp", _with("muon", 8e-3, 0.9))},
+    "DDP, Muon": {ANY: Side("ddp", _with("muon", 8e-3, 0.9))},
     "DDP, AdamW": {ANY: Side("ddp", _with("adamw", 4e-3, 0.75))},
 }
 _WARM_STEPS = 3  # PowerSGD's first are dense

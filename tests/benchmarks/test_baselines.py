@@ -17,7 +17,8 @@ def test_sparseloco_sends_each_tiles_largest_values_as_the_means_of_two_bins(til
     indices, sent = codec.decode(codec.encode(values))
     largest = values.view(tiles, size).abs().topk(min(kept, size)).indices + size * torch.arange(tiles)[:, None]
     assert indices.tolist() == sorted(largest.flatten().tolist())
-    assert sent.sign().equal(values[indices].sign()) and len(levels := sent.abs().unique()) == 2
+    levels = sent.abs().unique()
+    assert sent.sign().equal(values[indices].sign()) and len(levels) == 2
     for level in levels:
         assert float(values[indices][sent.abs() == level].abs().mean()) == pytest.approx(float(level))
 
