@@ -65,7 +65,7 @@ SIDES = {
         *_swarm("adamw", 7e-3, 16, "default", "whitened"),
         *_swarm("soap", 7e-3, 16, "default", "whitened", "paced"),
     ],
-    "llama": [Side("dense", "adamw", 2e-3, 0.75), Side("dense", "soap", 2e-3, 0.9), *_swarm("soap", 2e-3, 4)],
+    "llama": [Side("dense", "adamw", 1e-3, 0.75), Side("dense", "soap", 1e-3, 0.75), *_swarm("soap", 1e-3, 4)],
 }
 
 

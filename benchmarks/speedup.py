@@ -14,9 +14,9 @@ from benchmarks.sides import Side, to_target
 
 JOB = SMALL | {"optimizer": "soap", "schedule": "constant", "min_lr": None, "warmup_steps": 30, "steps": 4000}
 BATCH_EACH = 8
-# By the number of workers: the learning rates that needed the fewest steps. --rates tries others.
-DENSE_RATES = {1: 4e-3, 2: 6e-3, 4: 8e-3, 8: 12e-3, 16: 16e-3}
-SWARM_RATES = {2: 5e-3, 4: 7e-3, 8: 10e-3, 16: 14e-3}
+# Learning rates by the number of workers, from a search with seed 0. --rates tries others.
+DENSE_RATES = {1: 5e-3, 2: 7e-3, 4: 10e-3, 8: 14e-3, 16: 20e-3}
+SWARM_RATES = {2: 6e-3, 4: 5e-3, 8: 5.5e-3, 16: 5.5e-3}
 _STEP_S_EACH = 0.006  # so that no worker waits for a core, which would make it lag as if its link were slow
 
 
