@@ -36,9 +36,9 @@ class Host(NamedTuple):
 
 
 def objection() -> str | None:
-    if shutil.which("ip") and shutil.which("tc") and os.geteuid() == 0:
+    if shutil.which("ip") and shutil.which("tc") and os.path.exists("/dev/net/tun") and os.geteuid() == 0:
         return None
-    return "shaping links takes Linux, iproute2 and root"
+    return "shaping links takes Linux, iproute2, /dev/net/tun and root"
 
 
 @contextmanager

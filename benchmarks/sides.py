@@ -47,7 +47,7 @@ def to_target(side: Side, link: Link | None, target: float) -> Finish | None:
         with traced(side, link, enough) as trace:
             if steps := trace.steps_to(target):
                 return Finish(steps, trace.seconds_at(steps))
-            if not enough(trace.points()):  # it has taken all its steps
+            if trace.points()[-1].step >= side.settings["steps"]:
                 break
     return None
 

@@ -78,6 +78,8 @@ def race(
             continue
         side = next(each for mbit, each in SIDES[name].items() if mbit >= (link.mbit if link else ANY))
         side = side._replace(settings=REFERENCE | side.settings | settings | {"seed": seed})
+        if own := {key: settings[key] for key in getattr(side.method, "_fields", ()) if key in settings}:
+            side = side._replace(method=side.method._replace(**own))  # such as local_steps
         if link and side.method in ("ddp", "powersgd"):
             unshaped = finishes[None, name]
             steps = all(unshaped) and statistics.median(each.steps for each in unshaped)

@@ -37,6 +37,9 @@ from swarm.sync.replica import Replica
 
 log = logging.getLogger(__name__)
 
+# What a run had if it was stored before there were these settings.
+_ONCE_UNSTORED = {name: getattr(Config, name) for name in ("schedule", "decay_steps", "outer_whitening")}
+
 
 def start_or_resume(
     source: RecipeSource, config: Config, run: RunDir, journal: Journal, ranks: OptimizerRanks | None = None
@@ -53,7 +56,7 @@ def start_or_resume(
 
     if checkpoint and path:
         resumed = Resumed(path, checkpoint.record, _previous_settings(run, checkpoint), run.tokenizer)
-        changes = list(_changed_settings(resumed.settings, config))
+        changes = list(_changed_settings(_ONCE_UNSTORED | resumed.settings, config))
         state = _resume(source.open(config, resumed), config, checkpoint, ranks)
         for line in changes:
             log.warning("%s", line)

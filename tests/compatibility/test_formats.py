@@ -47,6 +47,12 @@ def test_it_comes_back_with_every_round_and_the_same_weights(stored, fleet):
         assert getattr(summary, key) == pytest.approx(stored.expected[key], rel=1e-5)
 
 
+@pytest.mark.parametrize("name", KILLED[:1])
+def test_a_setting_that_a_run_did_not_store_is_reported_when_it_changes(stored, fleet, caplog):
+    stored.resume(fleet, steps=40, outer_whitening="auto")
+    assert "--outer-whitening" in caplog.text
+
+
 @pytest.mark.parametrize("name", KILLED)
 def test_a_killed_run_trains_on_from_its_journal_with_its_keys(stored, fleet, caplog):
     before = JoinString.parse((stored.run_dir / "join.txt").read_text())
