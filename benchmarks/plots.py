@@ -19,7 +19,11 @@ def time_to_loss(rows: list[Row], target: float, path: str) -> None:
         bars = axes.bar(places, [row["seconds"] for row in own], 0.92 * width, color=colour, label=side)
         axes.bar_label(bars, [f"{row['seconds']:,.0f}{'*' * (row['how'] == 'projected')}" for row in own], size=8)
     axes.set_xticks(range(len(links)), [link if isinstance(link, str) else f"{link:g} Mbit/s" for link in links])
-    axes.set(yscale="log", ylabel="seconds (log scale)", xlabel="each worker's link; * projected from the step time")
+    axes.set(
+        yscale="log",
+        ylabel="seconds (log scale)",
+        xlabel="each worker's link, with delay unless unshaped; * projected from the step time",
+    )
     axes.set_ylim(bottom=min(row["seconds"] for row in rows) / 3)
     axes.set_title(f"Time to a validation loss of {target}: 0.8M parameters, two CPU workers", loc="left")
     axes.legend(frameon=False, ncols=2, fontsize=9)
@@ -28,7 +32,9 @@ def time_to_loss(rows: list[Row], target: float, path: str) -> None:
 
 def loss_against_bytes(rows: list[Row], path: str) -> None:
     gap = "above dense AdamW, %"
-    rows = [row for row in rows if gap in row and row["exchange"] in ("", "default", "leaner")]
+    rows = [row for row in rows if gap in row and row["exchange"] in ("", "default", "leaner", "whitened")]
+    whitened = {(row["job"], row["side"]) for row in rows if row["exchange"] == "whitened"}
+    rows = [row for row in rows if row["exchange"] == "whitened" or (row["job"], row["side"]) not in whitened]
     jobs, sides = _distinct(rows, "job"), _distinct(rows, "side")
     figure, panels = _figure(len(jobs))
     lines = {}

@@ -55,7 +55,7 @@ SIDES = {
         Side("PowerSGD", "adamw", 4e-3, 0.7),
         *_swarm("adamw", 2.25e-3, 4),
         *_swarm("soap", 3.2e-3, 4, "default", "leaner"),
-        *_swarm("soap", 3.2e-3, 16, "default", "whitened"),
+        *_swarm("soap", 3.2e-3, 16, "whitened"),
     ],
     "small": [
         Side("dense", "adamw", 16e-3, 0.75),
@@ -65,7 +65,12 @@ SIDES = {
         *_swarm("adamw", 7e-3, 16, "default", "whitened"),
         *_swarm("soap", 7e-3, 16, "default", "whitened", "paced"),
     ],
-    "llama": [Side("dense", "adamw", 1e-3, 0.75), Side("dense", "soap", 1e-3, 0.75), *_swarm("soap", 1e-3, 4)],
+    "llama": [
+        Side("dense", "adamw", 1e-3, 0.75),
+        Side("dense", "soap", 1e-3, 0.75),
+        Side("dense", "muon", 2e-3, 0.9),
+        *_swarm("soap", 1e-3, 4),
+    ],
 }
 
 

@@ -109,7 +109,7 @@ def hook(peer: Peer, plan: Sparse) -> None:
         if next(steps) % plan.local_steps == 0:
             own = method.encode()
             messages = [torch.empty_like(own) for _ in range(distributed.get_world_size())]
-            distributed.all_gather(messages, own)
+            distributed.all_gather(messages, own)  # sends, with receives posted a round ahead, were no faster
             method.apply(messages, distributed.get_rank())
 
     peer.optimizers[-1].register_step_post_hook(exchange)

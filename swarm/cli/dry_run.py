@@ -19,6 +19,7 @@ from swarm.monitor import formatting
 from swarm.monitor.formatting import plural
 from swarm.optim import soap
 from swarm.optim.inner import LowMemoryOptimizer
+from swarm.optim.whitening import derived_strength
 from swarm.options import Count, Options, convert
 from swarm.recipes.factory import build_job
 from swarm.recipes.job import Job, check_lbfgs, check_round_memory, check_validation, log_warnings, optimizer_settings
@@ -96,6 +97,8 @@ class Estimate(NamedTuple):
         lines |= self._timings()
         if self.recommends_soap:
             lines["recommended"] = "--optimizer soap, which pretrains to a lower loss in the same steps"
+            if self.overlaps and derived_strength(self.workers):  # only delta mode overlaps
+                lines["recommended"] += "; with a tuned --lr, also --outer-whitening auto"
         return "\n".join(f"{label:<28}{text}" for label, text in lines.items())
 
     def _timings(self) -> dict[str, str]:

@@ -196,4 +196,6 @@ def test_the_dry_run_counts_the_state_where_it_is_kept_and_recommends_soap(tmp_p
     assert excess("delta", "soap") - excess("delta", "adamw") == 4 * floats
     assert excess("gradient", "soap") - excess("gradient", "adamw") == -4 * floats
     assert excess("delta", "muon") - excess("delta", "adamw") == -4 * 12 * 32**2
-    assert "--optimizer soap" in str(told())
+    alone = told()
+    assert "--optimizer soap" in str(alone) and "whitening" not in str(alone)
+    assert "--outer-whitening auto" in str(alone._replace(workers=8))
