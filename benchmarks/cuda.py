@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchmarks.harness import Row, parser, report
 from swarm.codec import Codec, CodecSpec, Layout
-from swarm.codec.cuda import CudaError
+from swarm.codec.cuda_driver import CudaError
 from swarm.codec.spec import BLOCK
 from swarm.sync.gpu_codec import Device, DeviceCodec, open_device, probe
 

@@ -46,10 +46,9 @@ __device__ inline uint32_t kept_position(const Decoder &d, Fields fields, uint32
     return i + low;
 }
 
-__global__ void __launch_bounds__(THREADS)
-    decode_blocks(swarm_cuda_format format, const swarm_cuda_block *blocks, const uint32_t *words, Target target) {
+__device__ inline void decode_blocks(Format format, const Block *blocks, const uint32_t *words, Target target) {
     Decoder &d = shared_memory<Decoder>();
-    swarm_cuda_block block = blocks[blockIdx.x];
+    Block block = blocks[blockIdx.x];
     BitReader reader(words, block.offset);
     uint32_t n = (uint32_t)block.n, bits = format.value_bits, header = reader.get(0, 16);
     uint32_t count = header == 0 ? 0 : header & HAS_COUNT ? reader.get(16, 16) : quota(format, n);
@@ -85,13 +84,12 @@ __device__ inline void apply_dense(Target target, uint64_t start, const float *v
         if (striped(j) < n) into[striped(j)] = target.assigns ? items[j] : add_weighted(sums[j], weight, items[j]);
 }
 
-__global__ void __launch_bounds__(THREADS)
-    decode_exact_blocks(const swarm_cuda_block *blocks, const float *values, Target target) {
-    swarm_cuda_block block = blocks[blockIdx.x];
+__device__ inline void decode_exact_blocks(const Block *blocks, const float *values, Target target) {
+    Block block = blocks[blockIdx.x];
     apply_dense(target, block.start, values + block.offset / sizeof(float), (uint32_t)block.n);
 }
 
-__global__ void __launch_bounds__(THREADS) accumulate(const float *values, uint64_t n, Target target) {
+__device__ inline void accumulate(const float *values, uint64_t n, Target target) {
     uint64_t start = (uint64_t)blockIdx.x * BLOCK;
     apply_dense(target, start, values + start, n - start < BLOCK ? (uint32_t)(n - start) : BLOCK);
 }

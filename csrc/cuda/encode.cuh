@@ -11,7 +11,7 @@ struct Inputs {
     double decay;
 };
 
-/* The words of the packed block follow this in shared memory. */
+/* The packed block is in shared_words(). */
 struct Encoder {
     float tile[BLOCK + BLOCK / LANES];
     Selection selection;
@@ -20,12 +20,10 @@ struct Encoder {
 
     /* The padding spreads the threads' runs of ITEMS positions over all memory banks. */
     __device__ float &at(uint32_t position) { return tile[position + position / LANES]; }
-
-    __device__ uint32_t *words() { return reinterpret_cast<uint32_t *>(this + 1); }
 };
 
 /* This thread's striped items of what is to be encoded, with zeros past the end. Returns whether one is not finite. */
-__device__ inline bool load_items(Inputs in, swarm_cuda_block block, float (&items)[ITEMS]) {
+__device__ inline bool load_items(Inputs in, Block block, float (&items)[ITEMS]) {
     const float *second = in.error ? in.error : in.minus;
     float others[ITEMS], decay = __double2float_rn(in.decay);
 #pragma unroll
@@ -56,8 +54,8 @@ __device__ inline uint32_t put_positions(Encoder &e, Fields fields) {
         }
         Sums lengths = warp_scan(length);
         if (i < fields.marks) {
-            put_bits(e.words(), fields.remainders_at + i * fields.rice, gap & ((1u << fields.rice) - 1));
-            put_bits(e.words(), end + lengths.before + length - 1, 1);
+            put_bits(shared_words(), fields.remainders_at + i * fields.rice, gap & ((1u << fields.rice) - 1));
+            put_bits(shared_words(), end + lengths.before + length - 1, 1);
         }
         end += lengths.total;
     }
@@ -77,7 +75,7 @@ __device__ inline void put_codes(Encoder &e, Fields fields, uint32_t bits) {
             value = __fsub_rn(value, quantiser.value(code));
             codes |= code << j * bits;
         }
-        put_bits(e.words(), fields.codes_at + first * bits, codes);
+        put_bits(shared_words(), fields.codes_at + first * bits, codes);
     }
 }
 
@@ -93,26 +91,25 @@ __device__ inline uint32_t pack(Encoder &e, Fields fields, uint32_t bits, bool h
     __syncthreads();
     uint32_t length = (e.end + 7) / 8;
     if (threadIdx.x == THREADS - 1) {
-        put_bits(e.words(), 0, (length - HEADER_BYTES) | (has_count ? fields.count << 16 | HAS_COUNT : 0));
-        put_bits(e.words(), fields.scales_at, bits == 1 ? e.scales.low : e.scales.high << 16 | e.scales.low);
+        put_bits(shared_words(), 0, (length - HEADER_BYTES) | (has_count ? fields.count << 16 | HAS_COUNT : 0));
+        put_bits(shared_words(), fields.scales_at, bits == 1 ? e.scales.low : e.scales.high << 16 | e.scales.low);
     }
     put_codes(e, fields, bits);
     __syncthreads();
     return length;
 }
 
-__global__ void __launch_bounds__(THREADS)
-    encode_blocks(swarm_cuda_format format, const swarm_cuda_block *blocks, Inputs in, uint32_t *slots,
-                  uint64_t *lengths) {
+__device__ inline void encode_blocks(Format format, const Block *blocks, Inputs in, uint32_t *slots,
+                                     uint64_t *lengths) {
     Encoder &e = shared_memory<Encoder>();
-    swarm_cuda_block block = blocks[blockIdx.x];
+    Block block = blocks[blockIdx.x];
     uint32_t n = (uint32_t)block.n, k = quota(format, n), bits = format.value_bits;
 
     float items[ITEMS];
     bool spoilt = load_items(in, block, items);
 #pragma unroll
     for (uint32_t j = 0; j < ITEMS; j++) e.at(striped(j)) = items[j];
-    for (uint32_t i = threadIdx.x; i < slot_words(bits, n, k); i += THREADS) e.words()[i] = 0;
+    for (uint32_t i = threadIdx.x; i < slot_words(bits, n, k); i += THREADS) shared_words()[i] = 0;
     e.selection.bins[threadIdx.x] = 0;
     if (__syncthreads_or(spoilt)) {
         if (threadIdx.x == 0) lengths[blockIdx.x] = NOT_FINITE;
@@ -129,16 +126,15 @@ __global__ void __launch_bounds__(THREADS)
         length = pack(e, fields, bits, cut.count < k);
     }
 
-    for (uint32_t i = threadIdx.x; 4 * i < length; i += THREADS) slots[block.offset / 4 + i] = e.words()[i];
+    for (uint32_t i = threadIdx.x; 4 * i < length; i += THREADS) slots[block.offset / 4 + i] = shared_words()[i];
     if (threadIdx.x == 0) lengths[blockIdx.x] = length;
     if (in.error)
         for (uint32_t i = threadIdx.x; i < n; i += THREADS) in.error[block.start + i] = e.at(i);
 }
 
 /* The codec `none`. Its slots have no slack, so they are the payload. */
-__global__ void __launch_bounds__(THREADS)
-    encode_exact_blocks(const swarm_cuda_block *blocks, Inputs in, uint32_t *out, uint64_t *lengths) {
-    swarm_cuda_block block = blocks[blockIdx.x];
+__device__ inline void encode_exact_blocks(const Block *blocks, Inputs in, uint32_t *out, uint64_t *lengths) {
+    Block block = blocks[blockIdx.x];
     float items[ITEMS];
     bool spoilt = __syncthreads_or(load_items(in, block, items));
 #pragma unroll

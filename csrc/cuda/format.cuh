@@ -8,22 +8,33 @@ constexpr uint32_t BLOCK = 4096, SHORT_BLOCK_KEEPS = 16;
 constexpr uint32_t HEADER_BYTES = 2, COUNT_BYTES = 2, HAS_COUNT = 0x8000;
 constexpr uint32_t KEY_MASK = 0x7FFFFFFF, KEY_NORMAL = 0x00800000, KEY_INFINITE = 0x7F800000, BF16_LARGEST = 0x7F7F;
 
-__host__ __device__ inline uint32_t least(uint32_t a, uint32_t b) { return a < b ? a : b; }
+struct Format {
+    uint32_t keep;       /* values kept of a whole block, 1 to 4096 */
+    uint32_t value_bits; /* 1, 2, 4, 8, 16 or 32 */
+};
 
-__host__ __device__ inline uint32_t most(uint32_t a, uint32_t b) { return a > b ? a : b; }
+/* One block of a used tensor: n floats from index `start`, and bytes from `offset`. */
+struct Block {
+    uint64_t start, n, offset;
+};
 
-__host__ __device__ inline uint32_t quota(swarm_cuda_format format, uint32_t n) {
+__device__ inline uint32_t least(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
+__device__ inline uint32_t most(uint32_t a, uint32_t b) { return a > b ? a : b; }
+
+__device__ inline uint32_t quota(Format format, uint32_t n) {
     uint32_t share = (format.keep * n + BLOCK - 1) / BLOCK;
     return n == BLOCK ? share : most(share, least(n, SHORT_BLOCK_KEEPS));
 }
 
-__host__ __device__ inline uint32_t scale_bits(uint32_t value_bits) {
+__device__ inline uint32_t scale_bits(uint32_t value_bits) {
     return value_bits == 1 ? 16 : value_bits <= 8 ? 32 : 0;
 }
 
 /* Words enough for a block of n that keeps up to k. A mark takes at most 11 bits of remainder and a one, and the Rice
- * parameter holds the zeros under 2.1 a mark; all positions together take under 2 bits for each of the n. */
-__host__ __device__ inline uint32_t slot_words(uint32_t value_bits, uint32_t n, uint32_t k) {
+ * parameter holds the zeros under 2.1 a mark; all positions together take under 2 bits for each of the n.
+ * swarm/codec/cuda.py sizes the slots and the shared memory by the same rule. */
+__device__ inline uint32_t slot_words(uint32_t value_bits, uint32_t n, uint32_t k) {
     uint32_t bits = 8 * (HEADER_BYTES + COUNT_BYTES) + scale_bits(value_bits) + k * value_bits + least(15 * k, 2 * n);
     return (bits + 31) / 32;
 }

@@ -10,7 +10,7 @@ struct Summer {
 };
 
 /* One thread block turns `count` lengths into offsets, and appends their total and whether any is NOT_FINITE. */
-__global__ void __launch_bounds__(THREADS) sum_lengths(uint64_t *offsets, uint64_t count) {
+__device__ inline void sum_lengths(uint64_t *offsets, uint64_t count) {
     uint64_t total = 0;
     bool spoilt = false;
     for (uint64_t base = 0; base < count; base += THREADS * ITEMS) {
@@ -38,9 +38,8 @@ __global__ void __launch_bounds__(THREADS) sum_lengths(uint64_t *offsets, uint64
     }
 }
 
-__global__ void __launch_bounds__(THREADS)
-    join_slots(const swarm_cuda_block *blocks, const uint8_t *__restrict__ slots, const uint64_t *offsets,
-               uint8_t *__restrict__ out) {
+__device__ inline void join_slots(const Block *blocks, const uint8_t *__restrict__ slots, const uint64_t *offsets,
+                                  uint8_t *__restrict__ out) {
     uint64_t from = blocks[blockIdx.x].offset, to = offsets[blockIdx.x];
     uint32_t length = (uint32_t)(offsets[blockIdx.x + 1] - to);
     for (uint32_t i = threadIdx.x; i < length; i += THREADS) out[to + i] = slots[from + i];

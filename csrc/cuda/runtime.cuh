@@ -1,16 +1,18 @@
-/* The two things that need nvcc's own syntax. The tests' shim has its own version of this file, and of no other. */
+/* What needs CUDA's own syntax, and the types that NVRTC has no header for. The tests' shim replaces only this file. */
 #pragma once
 
-#include <cuda_runtime.h>
+typedef unsigned char uint8_t;
+typedef unsigned short uint16_t;
+typedef unsigned int uint32_t;
+typedef unsigned long long uint64_t;
 
 template <typename Shared> __device__ inline Shared &shared_memory() {
-    extern __shared__ __align__(16) unsigned char shared_bytes[];
-    return *reinterpret_cast<Shared *>(shared_bytes);
+    __shared__ Shared shared;
+    return shared;
 }
 
-template <typename... Parameters, typename... Arguments>
-cudaError_t start_kernel(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
-                         cudaStream_t stream, Arguments... arguments) {
-    kernel<<<blocks, threads, shared_bytes, stream>>>(arguments...);
-    return cudaGetLastError();
+/* As many as the launch has asked for. */
+__device__ inline uint32_t *shared_words() {
+    extern __shared__ uint32_t words[];
+    return words;
 }

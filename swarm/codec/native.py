@@ -5,11 +5,13 @@ The C releases the GIL, so Python's threads are enough. csrc/team.h explains how
 
 import logging
 import os
+import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from itertools import pairwise
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -26,20 +28,28 @@ MIN_FLOATS_PER_THREAD = 2**19  # fewer are not worth waking a thread for
 PIECE = 2**17  # how many floats a thread takes at a time
 _MAX_POOL_THREADS = 256  # they start on demand
 
+LIBRARY = Path(__file__).with_name("libswarm" + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so"))
+
 ffi: Any = None
 lib: Any = None
 _why_missing = ""
-try:
-    import swarm.codec._native as _native
-except ImportError as error:
+try:  # setup.py makes both files
+    import swarm.codec._declarations as _declarations
+
+    ffi, lib = _declarations.ffi, _declarations.ffi.dlopen(str(LIBRARY))
+except (ImportError, OSError) as error:
     _why_missing = str(error)
-else:
-    ffi, lib = _native.ffi, _native.lib
 
 
 def available_backends() -> list[str]:
     """The back ends that this build and this processor can run, fastest first."""
-    return [name for name in FASTEST_FIRST if name == NUMPY or (lib and lib.swarm_backend_named(name.encode()))]
+    return [name for name in FASTEST_FIRST if name == NUMPY or (lib and _table_of(name))]
+
+
+@cache
+def _table_of(name: str) -> Any:
+    """NULL if this processor cannot run the back end. Asking it takes microseconds in a virtual machine."""
+    return lib.swarm_backend_named(name.encode())
 
 
 @cache
@@ -52,7 +62,7 @@ def backend() -> str:
     if not wish and not lib:
         log.warning(
             "the C codec is missing (%s), so swarm uses numpy, which sends the same bytes but is much slower: "
-            "install gcc or clang and Python's headers, then reinstall swarm with SWARM_NATIVE=require",
+            "reinstall swarm with SWARM_NATIVE=require, which shows why it does not build",
             _why_missing,
         )
     return wish or available[0]
@@ -63,7 +73,7 @@ class NativeCodec:
 
     def __init__(self, spec: CodecSpec, layout: Layout, threads: int) -> None:
         self.spec, self.layout, self._threads = spec, layout, threads
-        self._backend = lib.swarm_backend_named(backend().encode())
+        self._backend = _table_of(backend())
         self._sizes = ffi.new("uint64_t[]", layout.sizes)  # the format points here, but does not keep it alive
         value_bits = 0 if spec.exact else spec.value_bits
         self._format = ffi.new("swarm_format *", (self._sizes, len(layout.sizes), spec.keep, value_bits))
@@ -170,7 +180,7 @@ class NativeCodec:
 
 def apply(name: str, arrays: Sequence[Floats], factors: Collection[float], threads: int) -> None:
     """Calls the element-wise function `swarm_NAME`, with the arrays cut between blocks into a part for each thread."""
-    call = partial(getattr(lib, f"swarm_{name}"), lib.swarm_backend_named(backend().encode()))
+    call = partial(getattr(lib, f"swarm_{name}"), _table_of(backend()))
     buffers, size = list(map(_pointer, arrays)), len(arrays[0])
     cuts = [*(size * part // threads // BLOCK * BLOCK for part in range(threads)), size]
     run_in_parallel([partial(call, *(each + a for each in buffers), b - a, *factors) for a, b in pairwise(cuts)])

@@ -4,8 +4,7 @@
 trusts them with its weights, `probe` compares them with the host's codec on a small vector.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +13,11 @@ from torch import Tensor
 
 from swarm import codec
 from swarm.codec import Codec, CodecSpec, Layout, Payload
-from swarm.codec.cuda import CudaError, Kernels, Queue, format_of, list_blocks
+from swarm.codec.cuda import Inputs, Kernels, Table, find_blocks, list_blocks, place_slots
+from swarm.codec.cuda_driver import CudaError
 from swarm.codec.spec import BLOCK, Flags, Floats
 from swarm.errors import NonFiniteError
+from swarm.sync.pinned import host_empty
 
 _PROBE_LAYOUT = Layout([5, 100, 6 * BLOCK, 0, 1234])
 _PROBE_USED = np.array([True, False, True, True, True])
@@ -24,19 +25,16 @@ _FACTOR = 0.9  # not a power of two, so that a fused multiply-add shows
 
 
 class Device:
-    """A GPU as the codec uses it. `queue` and `host_bytes` need a real one, so the CPU tests replace them."""
+    """A GPU as the codec uses it. `stream` needs a real one, so the CPU tests replace it."""
 
     def __init__(self, where: torch.device, kernels: Kernels) -> None:
-        self.where = torch.empty(0, device=where).device  # with its index, as tensors report it
-        self.kernels = kernels
+        self.where, self.kernels = where, kernels
 
-    @contextmanager
-    def queue(self) -> Iterator[Queue]:
-        with torch.cuda.device(self.where):
-            yield self.where.index, torch.cuda.current_stream(self.where).cuda_stream
+    def stream(self) -> int:
+        return int(torch.cuda.current_stream(self.where).cuda_stream)
 
     def host_bytes(self, count: int) -> Tensor:
-        return torch.empty(count, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return host_empty(count, torch.uint8, self.where)
 
     def empty(self, count: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(count, dtype=dtype, device=self.where)
@@ -49,34 +47,31 @@ class Device:
         """Waits for the kernels that were launched before it."""
         return source.to("cpu", copy=True) if into is None else into.copy_(source)
 
-    def launch(self, name: str, *arguments: object) -> None:
-        """Tensors are passed by address, and None as NULL."""
-        with self.queue() as queue:
-            self.kernels.launch(name, queue, *map(self._c_argument, arguments))
-
     def accumulate(self, into: Tensor, values: Tensor, weight: float) -> None:
         """`into += weight * values`, rounded as on the host."""
         size = into.numel()
-        self.launch("accumulate", self.floats("into", into, size), self.floats("values", values, size), size, weight)
+        addresses = self.address("into", into, size), self.address("values", values, size)
+        self.kernels.accumulate(self.stream(), *addresses, size, weight)
 
-    def floats(self, name: str, tensor: Tensor, size: int) -> Tensor:
-        """The tensor, once it has passed every check that the kernels rely on."""
+    def address(self, name: str, tensor: Tensor, size: int) -> int:
+        """Of a vector of floats, once it has passed every check that the kernels rely on."""
         if (tensor.device, tensor.dtype, tensor.shape) != (self.where, torch.float32, (size,)):
             given = f"{tuple(tensor.shape)} {tensor.dtype} on {tensor.device}"
             raise ValueError(f"{name} must be ({size},) torch.float32 on {self.where}, not {given}")
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous")
-        return tensor
-
-    def _c_argument(self, argument: object) -> object:
-        if isinstance(argument, Tensor):
-            return self.kernels.pointer(argument.data_ptr())
-        return self.kernels.pointer(0) if argument is None else argument
+        return tensor.data_ptr()
 
 
 def open_device(where: torch.device) -> Device | None:
-    """None unless it is a CUDA device. Raises CudaError if the module is missing."""
-    return Device(where, Kernels.load()) if where.type == "cuda" else None
+    """None unless it is NVIDIA's: torch calls AMD's GPUs cuda too. Raises CudaError if the kernels do not load."""
+    if where.type != "cuda" or torch.version.hip:
+        return None
+    where = torch.empty(0, device=where).device  # with its index, as tensors report it
+    return Device(where, _kernels_on(where.index))
+
+
+_kernels_on = cache(Kernels)
 
 
 class Uploaded(NamedTuple):
@@ -92,7 +87,6 @@ class DeviceCodec:
 
     def __init__(self, host: Codec, device: Device) -> None:
         self.host, self.device = host, device
-        self._format = format_of(host.spec)
         self._tensors = len(host.layout.sizes)
         self._bitmap_bytes = -(-self._tensors // 8)
         self._staging = device.host_bytes(host.capacity + 3)  # with room to end on a whole word
@@ -100,15 +94,16 @@ class DeviceCodec:
 
     def encode(self, values: Tensor, *, minus: Tensor | None = None, used: Flags | None = None) -> memoryview:
         """Encodes `values - minus` for the used tensors. The result is valid until this codec encodes or uploads."""
-        subtrahend = None if minus is None else self._floats("minus", minus)
-        return self._encode(used, self._floats("values", values), subtrahend, None, 0.0)
+        subtrahend = 0 if minus is None else self._address("minus", minus)
+        return self._encode(used, Inputs(self._address("values", values), subtrahend, 0, 0.0))
 
     def encode_with_error(
         self, gradient: Tensor, error: Tensor, decay: float, *, used: Flags | None = None
     ) -> memoryview:
         """As `Codec.encode_with_error`: after a NonFiniteError, all of `error` is zero."""
+        inputs = Inputs(self._address("gradient", gradient), 0, self._address("error", error), decay)
         try:
-            return self._encode(used, self._floats("gradient", gradient), None, self._floats("error", error), decay)
+            return self._encode(used, inputs)
         except NonFiniteError:
             error.zero_()
             raise
@@ -120,20 +115,20 @@ class DeviceCodec:
         copy = self._staging.numpy()[: len(given)] if len(given) <= self.host.capacity else given.copy()
         copy[:] = given
         blocks = list_blocks(self.host.layout, self.host.check(copy).used)
-        self.device.kernels.find_blocks(self.host.spec, blocks, copy[start:])
+        find_blocks(self.host.spec, blocks, copy[start:].data)
         words = self._staging[start : start + -(-(len(copy) - start) // 4) * 4]
         return Uploaded(self, self.device.upload(torch.from_numpy(blocks)), self.device.upload(words))
 
     def add(self, payload: Uploaded, into: Tensor, weight: float = 1.0) -> None:
         """`into += weight * decoded`"""
-        self._decode("add", payload, self._floats("into", into), weight)
+        self._decode(payload, into, weight)
 
     def assign(self, payload: Uploaded, into: Tensor) -> None:
         """Sets the used tensors of `into` to the decoded values."""
-        self._decode("assign", payload, self._floats("into", into))
+        self._decode(payload, into, None)
 
-    def _floats(self, name: str, tensor: Tensor) -> Tensor:
-        return self.device.floats(name, tensor, self.host.layout.size)
+    def _address(self, name: str, tensor: Tensor) -> int:
+        return self.device.address(name, tensor, self.host.layout.size)
 
     def _place_slots(self, used: Flags | None) -> tuple[bytes, Tensor, int]:
         if used is None:
@@ -144,15 +139,16 @@ class DeviceCodec:
         bitmap = np.packbits(used, bitorder="little").tobytes()
         if self._slots is None or self._slots[0] != bitmap:
             blocks = list_blocks(self.host.layout, used)
-            room = self.device.kernels.place_slots(self.host.spec, blocks)
+            room = place_slots(self.host.spec, blocks)
             self._slots = bitmap, self.device.upload(torch.from_numpy(blocks)), room
         return self._slots
 
-    def _encode(self, used: Flags | None, *inputs: Tensor | float | None) -> memoryview:
+    def _encode(self, used: Flags | None, inputs: Inputs) -> memoryview:
         device, (bitmap, blocks, room) = self.device, self._place_slots(used)
-        slots = None if self.host.spec.exact else device.empty(room, torch.uint8)
+        slots = device.empty(0 if self.host.spec.exact else room, torch.uint8)
         offsets, out = device.empty(len(blocks) + 2, torch.int64), device.empty(room, torch.uint8)
-        device.launch("encode", self._format, blocks, len(blocks), *inputs, slots, offsets, out)
+        outputs = slots.data_ptr(), offsets.data_ptr(), out.data_ptr()
+        device.kernels.encode(device.stream(), self.host.spec, _table(blocks), inputs, *outputs)
         length, non_finite = device.download(offsets[-2:]).tolist()
         if non_finite:
             raise NonFiniteError("the values to encode hold a NaN or an infinity")
@@ -162,10 +158,15 @@ class DeviceCodec:
         view[: len(bitmap)] = bitmap
         return view
 
-    def _decode(self, name: str, payload: Uploaded, *outputs: Tensor | float) -> None:
+    def _decode(self, payload: Uploaded, into: Tensor, weight: float | None) -> None:
         if payload.codec is not self:
             raise ValueError("the payload was uploaded by another codec")
-        self.device.launch(name, self._format, payload.blocks, len(payload.blocks), payload.words, *outputs)
+        table, words, target = _table(payload.blocks), payload.words.data_ptr(), self._address("into", into)
+        self.device.kernels.decode(self.device.stream(), self.host.spec, table, words, target, weight)
+
+
+def _table(blocks: Tensor) -> Table:
+    return Table(blocks.data_ptr(), len(blocks))
 
 
 def probe(device: Device, spec: CodecSpec) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from swarm.bus.messages import Payload
 from swarm.codec import Codec
-from swarm.codec.cuda import CudaError
+from swarm.codec.cuda_driver import CudaError
 from swarm.codec.spec import Flags
 from swarm.sync.flat import FlatModel, on_host
 from swarm.sync.gpu_codec import Device, DeviceCodec, open_device, probe

@@ -25,7 +25,7 @@ for _ in range(2):
 def without_c(tmp_path):
     """The environment of a process that cannot import the module."""
     (folder := tmp_path / "without-c").mkdir()
-    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['swarm.codec._native'] = None\n")
+    (folder / "sitecustomize.py").write_text("import sys\nsys.modules['swarm.codec._declarations'] = None\n")
     return {"PYTHONPATH": str(folder), "SWARM_SIMD": ""}
 
 

@@ -18,7 +18,7 @@
 #include <vector>
 
 Index threadIdx, blockIdx;
-void *shim::shared;
+void *shim::dynamic_shared;
 
 namespace {
 
@@ -46,6 +46,8 @@ Context scheduler;
 const std::function<void()> *running;
 std::string removed_file;
 int removed_line;
+char *static_end;
+size_t static_room; /* what the launch's dynamic shared memory leaves of MOST_SHARED */
 
 /* swapcontext makes a system call each time, so it only starts a fibre, and these switch. */
 __attribute__((noipa, no_sanitize_address)) void jump(Context &to) { __builtin_longjmp(to.registers, 1); }
@@ -128,12 +130,16 @@ bool run_block(unsigned threads) {
     }
 }
 
-bool run_grid(unsigned blocks, unsigned threads, size_t shared_bytes) {
-    static char *shared_end = fenced(FENCE) + FENCE;
-    shim::shared = shared_end - shared_bytes;
+bool run_grid(unsigned blocks, unsigned threads, size_t dynamic_bytes) {
+    static char *dynamic_end = fenced(FENCE) + FENCE;
+    if (!static_end) static_end = fenced(FENCE) + FENCE;
+    shim::dynamic_shared = dynamic_end - dynamic_bytes;
+    static_room = MOST_SHARED - dynamic_bytes;
     for (unsigned block : shuffled(blocks)) {
         blockIdx.x = block;
-        memset(shim::shared, (int)(1 + chance() % 255), shared_bytes);
+        int junk = (int)(1 + chance() % 255);
+        memset(shim::dynamic_shared, junk, dynamic_bytes);
+        memset(static_end - static_room, junk, static_room);
         if (!run_block(threads)) return false;
     }
     return true;
@@ -141,19 +147,24 @@ bool run_grid(unsigned blocks, unsigned threads, size_t shared_bytes) {
 
 } // namespace
 
-cudaError_t shim::run(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()> &kernel) {
-    if (!blocks || !threads || threads % LANES || threads > MOST_THREADS || shared_bytes > MOST_SHARED)
-        return cudaErrorInvalidConfiguration;
+shim::Outcome shim::run(unsigned blocks, unsigned threads, size_t dynamic_bytes, const std::function<void()> &kernel) {
+    if (!blocks || !threads || threads % LANES || threads > MOST_THREADS || dynamic_bytes > MOST_SHARED)
+        return Outcome::BAD_SHAPE;
     std::lock_guard<std::mutex> held(one_launch);
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV); /* a GPU keeps denormals, whatever the calling thread does */
     running = &kernel;
-    bool ended = run_grid(blocks, threads, shared_bytes);
+    bool ended = run_grid(blocks, threads, dynamic_bytes);
     if (!ended)
         for (Fibre &fibre : fibres) fibre.started = false;
     fesetenv(&callers);
-    return ended ? cudaSuccess : cudaErrorLaunchFailure;
+    return ended ? Outcome::DONE : Outcome::DIVERGED;
+}
+
+void *shim::static_shared(size_t bytes) {
+    if (bytes > static_room) abort();
+    return static_end - bytes;
 }
 
 bool shim::barrier(bool vote, const char *file, int line) {
@@ -165,13 +176,6 @@ uint64_t shim::shuffle(unsigned mask, uint64_t value, unsigned source, int line)
     if (mask != 0xFFFFFFFF) abort(); /* only whole warps are modelled */
     fibres[threadIdx.x].source = source;
     return wait_for(Wait::WARP_CALL, line, value);
-}
-
-cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidDevice; }
-
-const char *cudaGetErrorString(cudaError_t status) {
-    if (status == cudaErrorLaunchFailure) return "threads wait at different barriers or warp calls";
-    return status == cudaErrorInvalidDevice ? "invalid device ordinal" : "invalid configuration";
 }
 
 extern "C" void shim_seed(unsigned seed) { chance.seed(seed); }

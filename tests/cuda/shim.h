@@ -6,21 +6,9 @@
 
 #include <functional>
 
-#define __host__
 #define __device__
 #define __global__
 #define __launch_bounds__(threads)
-
-enum cudaError_t {
-    cudaSuccess = 0,
-    cudaErrorInvalidConfiguration = 9,
-    cudaErrorInvalidDevice = 101,
-    cudaErrorLaunchFailure = 719
-};
-using cudaStream_t = struct Stream *;
-
-cudaError_t cudaSetDevice(int device);
-const char *cudaGetErrorString(cudaError_t status);
 
 struct Index {
     unsigned x;
@@ -28,19 +16,17 @@ struct Index {
 extern Index threadIdx, blockIdx;
 
 namespace shim {
-extern void *shared;
-cudaError_t run(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()> &kernel);
+enum class Outcome { DONE, BAD_SHAPE, DIVERGED };
+Outcome run(unsigned blocks, unsigned threads, size_t dynamic_bytes, const std::function<void()> &kernel);
+void *static_shared(size_t bytes);
+extern void *dynamic_shared;
 bool barrier(bool vote, const char *file, int line);
 uint64_t shuffle(unsigned mask, uint64_t value, unsigned source, int line);
 } // namespace shim
 
-template <typename Shared> Shared &shared_memory() { return *static_cast<Shared *>(shim::shared); }
+template <typename Shared> Shared &shared_memory() { return *static_cast<Shared *>(shim::static_shared(sizeof(Shared))); }
 
-template <typename... Parameters, typename... Arguments>
-cudaError_t start_kernel(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, size_t shared_bytes,
-                         cudaStream_t, Arguments... arguments) {
-    return shim::run(blocks, threads, shared_bytes, [=] { kernel(arguments...); });
-}
+inline uint32_t *shared_words() { return static_cast<uint32_t *>(shim::dynamic_shared); }
 
 #define __syncthreads() (void)shim::barrier(false, __FILE__, __LINE__)
 #define __syncthreads_or(vote) shim::barrier(vote, __FILE__, __LINE__)

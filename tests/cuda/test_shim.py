@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from swarm.codec import CodecSpec
-from swarm.codec.cuda import CudaError
+from swarm.codec.cuda_driver import CudaError
 from swarm.errors import NonFiniteError
 from swarm.sync.gpu_codec import DeviceCodec, probe
 from tests.codec.cases import make

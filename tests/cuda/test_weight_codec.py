@@ -1,13 +1,10 @@
 """A worker's rounds on a device: the host's results, without copying the model to the host."""
 
-import sys
-
 import numpy as np
 import pytest
 import torch
 
-from swarm.codec import Codec, CodecSpec
-from swarm.codec.cuda import Kernels
+from swarm.codec import Codec, CodecSpec, cuda
 from swarm.errors import CodecError
 from swarm.recipes.forward import seeded_model
 from swarm.sync import weight_codec
@@ -114,11 +111,21 @@ def test_a_damaged_commit_changes_nothing(device, use):
 
 
 def missing(library, monkeypatch):
-    monkeypatch.setitem(sys.modules, "swarm.codec._cuda", None)
-    return Kernels.load()
+    monkeypatch.setattr(cuda, "PTX", library.with_name("topk.ptx"))
+    return ShimDevice(library)
 
 
-def not_launching(library, monkeypatch):
+def no_driver(library, monkeypatch):
+    monkeypatch.setattr("swarm.codec.cuda_driver.LIBRARY", "libabsent.so.1")
+    return cuda.Kernels(0)
+
+
+def old_driver(library, monkeypatch):
+    monkeypatch.setattr(ShimDevice(library).lib, "shim_newest_ptx", 7.8)
+    return ShimDevice(library)
+
+
+def no_such_gpu(library, monkeypatch):
     return ShimDevice(library, ordinal=1)
 
 
@@ -141,7 +148,9 @@ def full(library, monkeypatch):
     ("opened", "reason"),
     [
         (missing, "SWARM_CUDA=require"),
-        (not_launching, "cannot launch encode: invalid device"),
+        (no_driver, "cannot load libabsent.so.1, which comes with the NVIDIA driver"),
+        (old_driver, "unsupported toolchain; update the NVIDIA driver"),
+        (no_such_gpu, "cuDeviceGet failed: invalid device ordinal"),
         (wrong, "accumulation differs"),
         (full, "out of memory"),
     ],
@@ -150,16 +159,6 @@ def test_a_worker_falls_back_to_the_host_and_says_why(shim_library, monkeypatch,
     monkeypatch.setattr(weight_codec, "open_device", lambda where: opened(shim_library, monkeypatch))
     assert isinstance(Side(CPU).exchange, weight_codec.HostWeightCodec)
     assert [(record.levelname, reason in record.message) for record in caplog.records] == [("WARNING", True)]
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_the_real_module_reports_that_it_cannot_launch_without_a_gpu(shim_device, use, caplog):
-    pytest.importorskip("swarm.codec._cuda")
-    shim_device.kernels = Kernels.load()
-    shim_device._ordinal = 10**6  # also keeps host addresses from a GPU that only torch cannot see
-    use(shim_device)
-    assert isinstance(Side(CPU).exchange, weight_codec.HostWeightCodec)
-    assert "cannot launch encode" in caplog.text
 
 
 @pytest.fixture

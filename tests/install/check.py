@@ -13,20 +13,29 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from smoke import output_of, require
+from csrc import toolchain
+from tests.install.smoke import output_of, require
 
 ROOT = Path(__file__).resolve().parents[2]
-SETTINGS = {"SWARM_NATIVE": "require", "SWARM_CUDA": "skip"}
-NO_COMPILER = {"CC": "false", "CUDA_HOME": "nowhere"}
+SETTINGS = {"SWARM_NATIVE": "require", "SWARM_CUDA": "require"}
+LIBRARIES = {
+    "manylinux_2_17_x86_64": ["libswarm.so", "topk.ptx"],
+    "manylinux_2_17_aarch64": ["libswarm.so", "topk.ptx"],
+    "macosx_11_0_arm64": ["libswarm.dylib"],
+    "win_amd64": ["libswarm.dll", "topk.ptx"],
+}
 PINNED = ("--quiet", "--constraint", ROOT / "constraints.txt")
 NEEDED = {"swarm/py.typed", "swarm/monitor/page/index.html", "swarm/monitor/page/uplot/uPlot.iife.min.js"}
 SDIST_OWN = r"PKG-INFO|setup\.cfg|swarm_train\.egg-info/.*"
 
 
-def copy_checkout(to: Path) -> set[str]:
+def tracked_files() -> set[str]:
     listed = output_of("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT)
-    names = {name for name in listed.split("\0") if (ROOT / name).is_file()}
-    for name in names:
+    return {name for name in listed.split("\0") if (ROOT / name).is_file()}
+
+
+def copy_checkout(to: Path) -> set[str]:
+    for name in (names := tracked_files()):
         (to / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, to / name)
     git = "git", "-c", "user.name=swarm", "-c", "user.email=swarm@example.invalid", "-c", "commit.gpgsign=false"
@@ -59,12 +68,12 @@ def build(source: Path, work: Path) -> tuple[Path, Path]:
     return sdist, wheel
 
 
-def check_wheel(wheel: Path, sources: set[str]) -> None:
-    require("-cp311-abi3-" in wheel.name, f"{wheel.name} is not tagged abi3")
+def check_wheel(wheel: Path, sources: set[str], platform: str | None) -> None:
+    require("-py3-none-" in wheel.name and "-any" not in wheel.name, f"{wheel.name} is not for one system's Pythons")
     with zipfile.ZipFile(wheel) as archive:
         found = {name for name in archive.namelist() if not re.match(r"swarm_train-[^/]*\.dist-info/", name)}
-    module = "swarm/codec/_native" + (".pyd" if sys.platform == "win32" else ".abi3.so")
-    wanted = {name for name in sources if name.startswith("swarm/")} | NEEDED | {module}
+    built = {f"swarm/codec/{name}" for name in ("_declarations.py", *LIBRARIES[platform])}
+    wanted = {name for name in sources if name.startswith("swarm/")} | NEEDED | built
     require(found == wanted, f"{wheel.name} lacks {sorted(wanted - found)} and has stray {sorted(found - wanted)}")
 
 
@@ -91,13 +100,15 @@ def main(work: Path) -> None:
     sources = copy_checkout(work / "source")
     sdist, wheel = build(work / "source", work)
     check_sdist(sdist, sources)
-    check_wheel(wheel, sources)
+    check_wheel(wheel, sources, toolchain.own_platform())
     print(f"built {sdist.name} and {wheel.name}", flush=True)
+    no_compiler = {"PATH": str(work / "nothing"), "CC": ""}
     ways = [
-        ("the wheel", wheel, "c", NO_COMPILER),
+        ("the wheel", wheel, "c", no_compiler),
         ("the sdist", sdist, "c", SETTINGS),
         ("a git URL", f"git+{(work / 'source').as_uri()}", "c", SETTINGS),
-        ("a clone, without a compiler", work / "source", "numpy", NO_COMPILER),
+        ("a clone, with no compiler on PATH", work / "source", "c", no_compiler),
+        ("a clone, without the C codec", work / "source", "numpy", {"SWARM_NATIVE": "skip", "SWARM_CUDA": "skip"}),
     ]
     packages = None
     for number, (name, *way) in enumerate(ways):

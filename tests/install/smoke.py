@@ -1,6 +1,6 @@
 """Checks the swarm that is installed for this Python, from an empty folder. It needs nothing but swarm.
 
-python tests/install/smoke.py [c|numpy]      # the codec that it should have; c by default
+python tests/install/smoke.py [c|numpy]      # the codec that it should have; by default c, with SIMD
 """
 
 import json
@@ -48,7 +48,8 @@ def check(folder: Path, wants_c: bool) -> None:
     require(math.isfinite(loss := summary["validation_loss"]) and loss < first["loss"], f"it learnt nothing: {summary}")
     require("replica differs" not in log, f"the replicas drifted apart:\n{log}")
     backends = {worker["hardware"]["simd"] for worker in status["workers"]}
-    require(backends and ("numpy" not in backends if wants_c else backends == {"numpy"}), f"the codec was {backends}")
+    wanted = {"avx512", "avx2", "neon"} if wants_c else {"numpy"}
+    require(backends and backends <= wanted, f"the codec was {backends}")
     require(log.count(WARNING) == (0 if wants_c else 3), f"each process warns once, and only without the C:\n{log}")
     print(f"trained on {', '.join(backends)}, from a loss of {first['loss']:.2f} to {loss:.2f}")
 

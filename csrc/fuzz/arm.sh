@@ -2,7 +2,7 @@
 # Runs the codec's fuzzer on 64-bit ARM under qemu-user, and the same cases on this machine. On ARM, neon must agree
 # with scalar, and both machines must print the same digest of every byte, float and verdict.
 #
-#     csrc/cross/run.sh [CASES [SEED]]
+#     csrc/fuzz/arm.sh [CASES [SEED]]
 set -eu
 cases=${1:-600} seed=${2:-1} cross=${CROSS_CC:-aarch64-linux-gnu-gcc} qemu=${QEMU:-qemu-aarch64}
 case "$cases$seed" in
@@ -18,9 +18,9 @@ for tool in "$cross" "$qemu"; do
 done
 cd "$(dirname "$0")/../.."
 mkdir -p build
-set -- -std=c11 -ffp-contract=off -Wall -Wextra -Werror '-DREPLAY="csrc/cross/run.sh 1"' csrc/*.c csrc/fuzz/fuzz.c -lm
+set -- -std=c11 -ffp-contract=off -Wall -Wextra -Werror '-DREPLAY="csrc/fuzz/arm.sh 1"' csrc/*.c csrc/fuzz/fuzz.c -lm
 
-# -O3, as the extension is built: much of the NEON code comes from the vectoriser.
+# -O3, as the library is built: much of the NEON code comes from the vectoriser.
 "$cross" -O3 -static "$@" -o build/fuzz-arm
 arm=$("$qemu" build/fuzz-arm 0 "$seed" "$cases")
 printf 'ARM: %s\n' "$arm"

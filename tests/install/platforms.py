@@ -1,0 +1,172 @@
+"""`make platforms`: the wheels of `make wheels`, each on the nearest thing to its system that runs on x86-64 Linux.
+
+Windows' Python runs under Wine, and ARM's under qemu. Both are conda-forge's, and micromamba fetches them. Nothing here
+can run macOS's code, so that wheel is only read.
+"""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+
+from swarm.codec.native import available_backends
+from tests.harness import FOREVER, metrics, until
+from tests.install.check import LIBRARIES, check_wheel, tracked_files
+from tests.processes import ROOT, TINY_GPT, Process
+
+pytestmark = pytest.mark.timeout(1200)
+
+PINNED = ["--quiet", "--constraint", ROOT / "constraints.txt"]
+CODEC_NEEDS = ["cffi", "numpy", "msgspec", "pytest", "hypothesis"]
+BACKENDS = "from swarm.codec.native import *; print(*available_backends())"
+
+
+def wheel(platform):
+    (found,) = ROOT.glob(f"dist/swarm_train-*-py3-none-{platform}.whl")
+    return found
+
+
+def output_of(*command, **options):
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    done = subprocess.run(list(map(str, command)), errors="replace", **streams, **options)
+    assert done.returncode == 0, done.stdout
+    return done.stdout.strip()
+
+
+def fetch_python(folder, platform):
+    channel = ["--override-channels", "--channel=conda-forge"]
+    output_of("micromamba", "create", "--yes", "--prefix", folder, "--platform", platform, *channel, "python=3.11")
+
+
+def install(site, platforms, *requirements):
+    """With this machine's pip, which is many times as fast as an emulated one."""
+    foreign = ["--python-version=3.11", "--only-binary=:all:", *(f"--platform={each}" for each in platforms)]
+    output_of(sys.executable, "-m", "pip", "install", *PINNED, *foreign, "--target", site, *requirements)
+
+
+def codec_tests(folder, python, *names, **options):
+    """Runs them on a copy, from which only the installed swarm can be imported. Returns the ids of those that pass."""
+    shutil.copytree(ROOT / "tests/codec", folder / "tests/codec", ignore=shutil.ignore_patterns("__pycache__"))
+    files = [f"tests/codec/{name}.py" for name in names]
+    lines = output_of(*python, "-m", "pytest", "-rp", "--import-mode=importlib", *files, cwd=folder, **options)
+    return [line for line in lines.splitlines() if line.startswith("PASSED")]
+
+
+def assert_golden_on(passed, backends):
+    for backend in backends:
+        assert sum("test_golden.py" in line and f"[{backend}" in line for line in passed) >= 13, backend
+
+
+@pytest.mark.parametrize("platform", LIBRARIES)
+def test_a_wheel_has_its_systems_library_and_no_stray_file(platform):
+    check_wheel(wheel(platform), tracked_files(), platform)
+
+
+def test_the_library_for_macos_is_signed_and_needs_only_the_system():
+    """Apple silicon refuses to load code that has no signature."""
+    arm64, load_dylib, code_signature = 0x0100000C, 0xC, 0x1D
+    with zipfile.ZipFile(wheel("macosx_11_0_arm64")) as archive:
+        library = archive.read("swarm/codec/libswarm.dylib")
+    magic, processor, _, _, count = struct.unpack_from("<5I", library)
+    assert (magic, processor) == (0xFEEDFACF, arm64)
+    commands, at = [], 32
+    for _ in range(count):
+        kind, size = struct.unpack_from("<2I", library, at)
+        commands.append((kind, library[at + 24 : at + size].rstrip(b"\0")))
+        at += size
+    assert code_signature in dict(commands)
+    assert [name for kind, name in commands if kind == load_dylib] == [b"/usr/lib/libSystem.B.dylib"]
+    assert b"_swarm_team_commit\0" in library and b"neon\0" in library
+
+
+@pytest.fixture
+def linux_wheel(tmp_path):
+    """The environment in which this Python imports the wheel."""
+    with zipfile.ZipFile(wheel("manylinux_2_17_x86_64")) as archive:
+        archive.extractall(tmp_path / "site")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    place = output_of(sys.executable, "-c", "import swarm; print(swarm.__file__)", cwd=tmp_path, env=environment)
+    assert place.startswith(str(tmp_path))
+    return environment
+
+
+def test_linux_gives_the_golden_bytes(tmp_path, linux_wheel):
+    passed = codec_tests(tmp_path, [sys.executable], "test_golden", "test_reference", "test_fused", env=linux_wheel)
+    assert_golden_on(passed, available_backends())
+
+
+@pytest.mark.parametrize(
+    ("processor", "expected"),
+    [("Haswell", "avx2 scalar"), ("Haswell,-bmi2", "scalar"), ("Haswell,-xsave", "scalar"), ("Nehalem", "scalar")],
+)
+def test_an_older_processor_gets_only_what_it_can_run(tmp_path, linux_wheel, processor, expected):
+    found = output_of("qemu-x86_64", "-cpu", processor, sys.executable, "-c", BACKENDS, cwd=tmp_path, env=linux_wheel)
+    assert found.splitlines()[-1] == f"{expected} numpy"
+
+
+def test_arm_gives_the_golden_bytes(tmp_path):
+    fetch_python(prefix := tmp_path / "python", "linux-aarch64")
+    site, platforms = prefix / "lib/python3.11/site-packages", ["manylinux_2_28_aarch64", "manylinux_2_17_aarch64"]
+    install(site, [*platforms, "manylinux2014_aarch64"], *CODEC_NEEDS)
+    install(site, platforms, "--no-deps", wheel("manylinux_2_17_aarch64"))
+    python = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", prefix / "bin/python3.11"]
+    assert_golden_on(codec_tests(tmp_path, python, "test_golden"), ["neon", "scalar"])
+
+
+class Wine:
+    def __init__(self, folder):
+        self.python = ["wine", str(folder / "python/python.exe")]
+        # Wine's own C runtime lacks functions that numpy calls, so Microsoft's is used, which came with Python.
+        overrides = "ucrtbase=n,b;mscoree=;mshtml="
+        self.environment = os.environ | {
+            "WINEPREFIX": str(folder / "prefix"),
+            "WINEDEBUG": "-all",
+            "WINEDLLOVERRIDES": overrides,
+        }
+
+    def swarm(self, shell, *arguments):
+        log = shell.folder / f"wine-{arguments[0]}.log"
+        return Process([*self.python, "-m", "swarm", *map(str, arguments)], log, shell.folder, self.environment)
+
+
+@pytest.fixture(scope="module")
+def wine(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windows")
+    fetch_python(folder / "python", "win-64")
+    # This pip would follow torch's requirements for Linux, so torch is installed alone, and those for Windows by name.
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    needs = [each for each in needs if not each.startswith("torch")]
+    of_torch = ["fsspec", "jinja2", "networkx", "setuptools", "sympy", "typing-extensions"]
+    site = folder / "python/Lib/site-packages"
+    install(site, ["win_amd64"], *needs, *of_torch, *CODEC_NEEDS, "colorama")
+    install(site, ["win_amd64"], "--no-deps", "torch", wheel("win_amd64"))
+    yield (made := Wine(folder))
+    subprocess.run(["wineserver", "--kill"], env=made.environment)  # the server of this prefix, and its processes
+    subprocess.run(["wineserver", "--wait"], env=made.environment)
+    shutil.rmtree(folder)
+
+
+def test_windows_gives_the_golden_bytes(tmp_path, wine):
+    names = "test_golden", "test_reference", "test_fused", "test_damage"
+    assert_golden_on(codec_tests(tmp_path, wine.python, *names, env=wine.environment), available_backends())
+
+
+def test_a_worker_on_windows_trains_with_a_coordinator_on_linux(shell, wine):
+    """The worker compares its replica's digest with the coordinator's at every commit, and says if they differ."""
+    coordinator = shell.coordinator(steps=FOREVER, **TINY_GPT)
+    worker = wine.swarm(shell, "worker", "run/join.txt")
+    until(lambda: worker.poll() is not None or len(metrics(shell.run_dir)) >= 50, "50 rounds")
+    shell.swarm("stop", shell.run_dir).ends()
+    coordinator.ends()
+    assert "warning" not in worker.ends()
+    (status,) = json.loads((shell.run_dir / "status.json").read_text())["workers"]
+    assert (status["hardware"]["description"], status["refused"]) == ("AMD64 CPU", 0)
+    assert status["hardware"]["simd"] == available_backends()[0]
+    first, *_, last = metrics(shell.run_dir)
+    assert last["loss"] < 0.7 * first["loss"]
