@@ -42,19 +42,25 @@ class Options:
         None, "NAME", "cpu, cuda, cuda:N or mps, or several with commas, for one rank each (the best one)", "hardware"
     )
     parallel: Literal["ddp", "fsdp"] = option("ddp", "", "with several ranks: replicate the model, or shard it")
+    reduce: Literal["reduce-scatter", "all-to-all"] = option(
+        "reduce-scatter", "", "with --parallel fsdp: the collective that sums the ranks' gradients"
+    )
     threads: Count | None = option(None, "N", "CPU threads of a worker (its cores)")
     loader_workers: Annotated[int, Meta(ge=0)] = option(
         0, "N", "processes of each rank that prefetch a Task's samples, as DataLoader's num_workers"
     )
     micro_batch: Count | None = option(None, "N", "samples in one forward and backward pass (as many as fit)")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "", "the dtype of matrix products; auto is 16 bits for the built-in task on a CUDA GPU"
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16", "fp8"] = option(
+        "auto", "", "the format of matrix products; on a CUDA GPU, auto is 16 bits, or tf32 for your own Task"
     )
     compile: bool = option(False, "", "run the model's blocks through torch.compile, with CUDA graphs")
     profile: bool = option(False, "", "report the time of each phase of a step")
 
     recompute: Sequence[str] = option(
         (), "PART", f"activation checkpointing of: {', '.join(_PARTS['recompute'])} (none)", "memory"
+    )
+    memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = option(
+        None, "F", "the most of a GPU's memory that the worker takes (all that is free)"
     )
     head_chunks: Count = option(1, "N", "compute the logits and their loss in this many chunks, one at a time")
     attention_chunks: Count = option(1, "N", "compute attention in this many chunks of queries, one at a time")

@@ -21,16 +21,19 @@ _EXTRAS = {
     "pytorch_lightning": "lightning",
     "pyarrow": "parquet",
     "tensorboard": "tensorboard",
+    "torchao": "fp8",
 }
 _PIP_ARGUMENTS = {
+    "fp8": "--upgrade torchao",
     "hf": "--upgrade transformers peft",  # peft brings accelerate
     "lightning": "lightning",
     "parquet": "pyarrow",
     "tensorboard": "tensorboard",
 }
-# pip enforces an extra's floors only when the extra is named. These two are checked here as well, because older
-# versions load a model without complaint and then compute something else. A test keeps them equal to pyproject.toml's.
-FLOORS = {"transformers": "5.21", "peft": "0.20"}
+# pip enforces an extra's floors only when the extra is named. These are checked here as well: older versions of the
+# first two load a model without complaint and then compute something else, and torchao's has renamed its classes.
+# A test keeps them equal to pyproject.toml's.
+FLOORS = {"transformers": "5.21", "peft": "0.20", "torchao": "0.18"}
 
 
 def require(module: str, purpose: str) -> Any:

@@ -29,18 +29,24 @@ from swarm.recipes.factory import recipe_source
 from swarm.task import Task
 from swarm.trainer import hardware
 from swarm.trainer.worker import Worker
+from swarm.worker import gpu_advice
 
 _Process: TypeAlias = "subprocess.Popen[bytes] | BaseProcess"
 
+_CPU_WORKERS = 2
+_SHARED_GPU = 0.9  # of its memory; the rest is for the workers' CUDA contexts and the desktop
 _POLL_S = 0.2
 _EXIT_S = 2.0
 _CONNECT_TIMEOUT_S = 10.0  # the coordinator is listening already, so if it cannot be reached it has been killed
 _ORPHAN_S = 1.0  # how long workers outlive a killed coordinator: briefly, since a restart reuses their names
 
 
-def train(task: Task | str | None = None, config: Config | None = None, workers: int = 2, **options: Any) -> Summary:
+def train(
+    task: Task | str | None = None, config: Config | None = None, workers: int | None = None, **options: Any
+) -> Summary:
     """Train to the end with `workers` processes on this machine; others may join too. `options` are as for Worker.
 
+    By default there is one worker for each GPU, or two without any.
     `task` is a name as for `--task`, a Task that can be pickled, or None for what `config` describes.
     """
     if misplaced := options.keys() & {each.name for each in dataclasses.fields(Config)}:
@@ -51,20 +57,21 @@ def train(task: Task | str | None = None, config: Config | None = None, workers:
 
 class LocalRun:
     def __init__(
-        self, task: Task | None, config: Config, workers: int, options: Options, group: Group | None = None
+        self, task: Task | None, config: Config, workers: int | None, options: Options, group: Group | None = None
     ) -> None:
         """With a `group`, the coordinator is its rank 0."""
+        workers = default_workers(options, config) if workers is None else workers
         if config.own_loop and workers:
             raise UsageError("with --own-loop the workers are your scripts: start the run with swarm coordinator")
         _check_worker_count(workers, options.ranks, config.max_workers)
-        devices = _devices(options.device, workers)
-        threads = hardware.pick_threads(options.threads, workers * options.ranks)
+        each_workers = _worker_options(options, workers)
         self.server = Server(recipe_source(task, workers), config, workers, group)
         self._processes: dict[str, _Process] = {}
         try:
-            for number, device in enumerate(devices if self.server.has_work else (), 1):
-                name, own = f"local-{number}", dataclasses.replace(options, device=device, threads=threads)
-                self._processes[name] = self._start(task, config, name, own)
+            if workers and options.device in (None, "auto") and uses_cpu(options):
+                gpu_advice.warn_if_unused()
+            for number, own in enumerate(each_workers if self.server.has_work else (), 1):
+                self._processes[f"local-{number}"] = self._start(task, config, f"local-{number}", own)
         except BaseException:
             self.__exit__()
             raise
@@ -151,10 +158,41 @@ def _start_python(*arguments: str) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
 
 
-def _devices(wanted: str | None, workers: int) -> list[str]:
-    if wanted in (None, "auto") and (count := torch.cuda.device_count()):
-        return [f"cuda:{number % count}" for number in range(workers)]
-    return [",".join(map(str, hardware.pick_devices(wanted)))] * workers
+def default_workers(options: Options, config: Config) -> int:
+    """One for each GPU, since two on the same one only take turns. Two on a CPU, or if the run waits for that many."""
+    if not (gpus := len(_gpus(options.device))):
+        return _CPU_WORKERS
+    return max(min(gpus, config.max_workers or gpus), min(_CPU_WORKERS, config.min_workers))
+
+
+def uses_cpu(options: Options) -> bool:
+    return not _gpus(options.device)
+
+
+def _gpus(wanted: str | None) -> list[str]:
+    """The values of `--device` that workers take turns to get, or none if they train on the CPU."""
+    if wanted in (None, "auto", "cuda") and (count := hardware.cuda_gpus()):
+        return [f"cuda:{number}" for number in range(count)]
+    if wanted in (None, "auto"):
+        return ["mps"] if torch.backends.mps.is_available() else []
+    return [] if str(wanted).strip().startswith("cpu") else [str(wanted)]
+
+
+def _worker_options(options: Options, workers: int) -> list[Options]:
+    """Workers that share a GPU get equal parts of its memory, or the first would fill it."""
+    names, known = _gpus(options.device) or [options.device or "cpu"], range(hardware.cuda_gpus())
+    # Trying a GPU here would keep some hundred MB of its memory for as long as the coordinator runs.
+    if not {*names} <= {f"cuda:{number}" for number in known}:
+        names = [",".join(map(str, hardware.pick_devices(names[0])))]
+    devices = [names[number % len(names)] for number in range(workers)]
+    threads = hardware.pick_threads(options.threads, workers * options.ranks)
+    made = [dataclasses.replace(options, device=device, threads=threads) for device in devices]
+    return [
+        dataclasses.replace(own, memory_fraction=_SHARED_GPU / sharing)
+        if (sharing := devices.count(device)) > 1 and _gpus(device) and not options.memory_fraction
+        else own
+        for device, own in zip(devices, made, strict=True)
+    ]
 
 
 def _exit_code(process: _Process, wait_s: float = 0.0) -> int | None:

@@ -6,7 +6,6 @@ Whatever is broken becomes a problem or a hint in the report, never an exception
 
 import os
 import platform
-import shutil
 import sys
 from contextlib import closing, suppress
 from ipaddress import ip_address, ip_network
@@ -20,15 +19,16 @@ from swarm.bus.address import Address
 from swarm.bus.control import Prober, Speed
 from swarm.bus.keys import JOIN_VARIABLE, JoinString, find_join_string
 from swarm.bus.messages import Hardware, RunOutline
-from swarm.codec import backend
-from swarm.codec.cuda import CudaError, Kernels
+from swarm.codec import CodecSpec, backend
+from swarm.codec.cuda import PTX
+from swarm.codec.cuda_driver import CudaError
 from swarm.errors import SwarmError, UsageError, first_line
 from swarm.logs import logging_to
 from swarm.monitor import formatting
 from swarm.packages import installed, outdated, version
 from swarm.storage.files import FORMAT_VERSION
 
-_EXTRAS = ("transformers", "peft", "pyarrow", "tensorboard")
+_EXTRAS = ("transformers", "peft", "pyarrow", "tensorboard", "torchao")
 _PRIVATE = "is a private address, which only its own network reaches: from outside, the coordinator needs --advertise"
 _RANGES = {
     "10.0.0.0/8": _PRIVATE,
@@ -139,7 +139,7 @@ def _codec(notes: Notes) -> str | None:
         notes.problems.append(str(error))
         return None
     if name == "numpy":
-        notes.hints.append("the numpy codec is slow: install a C compiler, then install swarm again")
+        notes.hints.append("the numpy codec is slow: install swarm again with SWARM_NATIVE=require")
     return name
 
 
@@ -157,40 +157,35 @@ def _torch(notes: Notes) -> str | None:
 
 def _hardware(notes: Notes) -> Hardware | None:
     try:
-        import torch
-
         from swarm.trainer import hardware
+        from swarm.worker import gpu_advice
         from swarm.worker.identity import describe_hardware
 
         found = describe_hardware(hardware.pick_device(None), hardware.pick_threads(None))
     except Exception as error:  # a broken driver raises anything too
         notes.problems.append(f"a worker cannot use its device ({first_line(error)}): start it with --device cpu")
         return None
-    if found.device == "cpu" and _has_nvidia_driver():
-        notes.hints.append(f"an NVIDIA driver is here, but {_why_no_gpu(torch.version.cuda)}")
+    if advice := gpu_advice.why_unused():
+        notes.hints.append(advice)
     return found
 
 
-def _has_nvidia_driver() -> bool:
-    return os.path.exists("/proc/driver/nvidia/version") or shutil.which("nvidia-smi") is not None
-
-
-def _why_no_gpu(built_for: str | None) -> str:
-    if built_for is None:
-        return "torch is a CPU build: to use the GPU, install a CUDA build, as https://pytorch.org/get-started says"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return f"torch finds no GPU with CUDA_VISIBLE_DEVICES={visible!r}: unset it"
-    return f"torch finds no GPU: see whether nvidia-smi lists one, and a driver for CUDA {built_for}"
-
-
 def _has_cuda_codec(hardware: Hardware | None, notes: Notes) -> bool:
+    """Whether this install has the kernels. On a GPU they must also pass the check that a worker makes."""
+    if not (hardware and hardware.device.startswith("cuda")):
+        return PTX.exists()
+    import torch
+
+    from swarm.sync.gpu_codec import open_device, probe
+
     try:
-        Kernels.load()
-    except CudaError as error:
-        if hardware and hardware.device.startswith("cuda"):
-            notes.hints.append(f"the codec will run on the CPU, which is slower: {error}")
-        return False
-    return True
+        if device := open_device(torch.device(hardware.device)):
+            probe(device, CodecSpec("topk", 0.03, 2))
+            return True
+        notes.hints.append("the CUDA codec is for NVIDIA's GPUs, so with this one the codec runs on the CPU")
+    except (CudaError, RuntimeError) as error:
+        notes.hints.append(f"the codec will run on the CPU, which is slower: {first_line(error)}")
+    return False
 
 
 def examine_link(join: JoinString, notes: Notes) -> Coordinator:
@@ -248,7 +243,7 @@ def _machine_table(found: Machine) -> str:
             "ZeroMQ": f"pyzmq {found.pyzmq}, libzmq {found.libzmq}, {'with' if found.curve else 'without'} CURVE",
             "extras": ", ".join(f"{name} {version}" for name, version in found.extras.items()) or "none",
             "codec": found.codec or "unusable",
-            "CUDA codec": "built" if found.cuda_codec else "not built",
+            "CUDA codec": "installed" if found.cuda_codec else "unavailable",
             "device": device,
         }
     )

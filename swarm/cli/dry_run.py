@@ -239,7 +239,7 @@ def _measure_or_count(
         trained=size.trained,
         frozen=size.frozen,
         frozen_bytes=4 * size.frozen,
-        held_frozen_bytes=(2 if options.precision == "bf16" else 4) * size.frozen,
+        held_frozen_bytes=(2 if options.precision in ("bf16", "fp8") else 4) * size.frozen,
         sent_frozen_bytes=(2 if is_narrow else 4) * size.frozen,
         up_bytes=up,
         commit_bytes=commit,
@@ -262,7 +262,8 @@ def _measure(
     log.info("taking one step and timing a few passes on %s", device)
     runner = MicroBatchRunner(task, model, dataclasses.replace(options, micro_batch=None, profile=False))
     hook_bytes = rehearsal.rehearse(runner, config, settings, share)
-    runner.micro_batch = options.micro_batch or runner.micro_batch
+    if options.micro_batch:
+        runner.fix_micro_batch(options.micro_batch)
     sample_s, sample_bytes, micro_batch = rehearsal.time_passes(runner, share)
     up, commit = _encoded_bytes(config, model.layout)
     return _Model(

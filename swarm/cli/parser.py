@@ -38,7 +38,9 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     train = command("train", "run:train", "run a coordinator and workers on this machine", "swarm train [OPTIONS]")
-    train.add_argument("--workers", type=int, default=2, metavar="N", help="worker processes to start (default: 2)")
+    train.add_argument(
+        "--workers", type=int, metavar="N", help="worker processes to start (default: one for each GPU, or else 2)"
+    )
     _add_settings(train)
     _add_fields(train, Options)
     _add_settings(command("coordinator", "run:coordinate", "hold the model and serve workers", "%(prog)s [OPTIONS]"))

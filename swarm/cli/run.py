@@ -22,27 +22,28 @@ if TYPE_CHECKING:
     from swarm.api.train import LocalRun
 
 
-def train(workers: int, config: str | None, dry_run: bool = False, **flags: Any) -> None:
+def train(workers: int | None, config: str | None, dry_run: bool = False, **flags: Any) -> None:
     signals.stop_with(lambda: sys.exit(0))  # nothing to save yet
     options = Options(**{each.name: flags.pop(each.name) for each in dataclasses.fields(Options) if each.name in flags})
     settings = load_config(config, flags)
     load_torch()
+    import torch
+
+    from swarm.api.train import LocalRun, default_workers, uses_cpu
+    from swarm.trainer.hardware import pick_threads
+
+    workers = default_workers(options, settings) if workers is None else workers
     if dry_run:
         _dry_run(settings, workers, options)
         return
     drop_unwritable_output()
-    import torch
-
-    from swarm.api.train import LocalRun
-    from swarm.trainer.hardware import pick_threads
-
     if torchrun().has_peers:
         raise UsageError(
             "swarm train starts its own processes: run it without torchrun, "
             "or give torchrun -m swarm.coordinator or -m swarm.worker"
         )
     options = dataclasses.replace(options, threads=pick_threads(options.threads, workers * options.ranks))
-    if workers:
+    if workers and uses_cpu(options):
         torch.set_num_threads(1)  # leave the cores to the workers
     _run_to_the_end(LocalRun(None, settings, workers, options))
 

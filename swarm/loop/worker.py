@@ -23,6 +23,7 @@ from swarm.loop.flat_copy import LoopModel
 from swarm.loop.means import Mean
 from swarm.loop.tensors import ModelTensors
 from swarm.optim.outer import own_loop_decay_factor
+from swarm.worker import gpu_advice
 from swarm.worker.client import SyncClient
 from swarm.worker.identity import describe_hardware
 from swarm.worker.state_machine import Encode, Train
@@ -49,6 +50,8 @@ class LoopWorker:
         self.progress, self.has_own_seed = 0.0, False
         self._work: Train | None = None
         self._steps = self._contributions = 0  # the steps are those of the lease under way
+        if tensors.device.type == "cpu":
+            gpu_advice.warn_if_unused()
         hardware = describe_hardware(tensors.device, torch.get_num_threads(), ranks.size)
         parameters = sum(each.numel() for each in tensors.trained.values())
         hello = m.Hello(name, secrets.randbits(63), hardware, parameters)

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 OptimizerFactory = Callable[[list[nn.Parameter]], list[torch.optim.Optimizer]]
 
 _OWNER = "swarm_optimizer"  # in a parameter's state, if there are several optimizers: the number of the one that has it
+_MOMENTS = {"AdamW": ("exp_avg", "exp_avg_sq"), "SGD": ("momentum_buffer",), "Muon": ("momentum_buffer",)}  # by class
 
 
 class StepArgs(Struct, frozen=True):
@@ -128,6 +129,8 @@ class InnerOptimizer(TorchOptimizer):
         super().__init__(*build_on_parts(custom, shapes, parts, weights, settings), settings)
         self._model = model
         self._is_fused = custom is None and settings.optimizer == "adamw"
+        for optimizer in () if custom else self._torch:
+            _allocate_state(optimizer)
 
     def local_step(self, grad: StepGradient, step: int, lr_scale: float = 1.0) -> None:
         """Step the tensors that were used. An fp32 sum on the device is turned into the clipped mean in place."""
@@ -136,6 +139,22 @@ class InnerOptimizer(TorchOptimizer):
         if self._is_fused:
             self._torch[0].found_inf = grad.found_inf()  # type: ignore[attr-defined]  # as GradScaler does
         self.step(clipped_gradients(grad, self._model, self._settings.clip_norm), StepArgs(step, lr_scale))
+
+
+def _allocate_state(built_in: torch.optim.Optimizer) -> None:
+    """As its first step would. A worker so learns at once whether the state fits, and how much memory is left."""
+    if isinstance(built_in, Soap):
+        built_in.allocate_state()
+        return
+    for parameter in parameters_of(built_in) if built_in.defaults.get("momentum", True) else ():
+        state = built_in.state[parameter]
+        if isinstance(built_in, torch.optim.AdamW):
+            state["step"] = parameter.new_zeros(())
+        state.update({key: torch.zeros_like(parameter) for key in _MOMENTS[type(built_in).__name__]})
+
+
+def _elementwise_kind(settings: OptimizerSettings) -> str:
+    return "SGD" if settings.optimizer == "sgd" else "AdamW"
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -246,7 +265,7 @@ class LowMemoryOptimizer:
         self, model: FlatModel, settings: OptimizerSettings, options: Options, rounder: StochasticRounder
     ) -> None:
         self._model, self._settings, self._rng = model, settings, rounder.generator
-        dtypes = (options.moment1_dtype, options.moment2_dtype)[: 1 if settings.optimizer == "sgd" else 2]
+        dtypes = (options.moment1_dtype, options.moment2_dtype)[: len(_MOMENTS[_elementwise_kind(settings)])]
         on_host = "optimizer" in options.offload
         self._moments = [
             OffloadedVector.zeros(model.layout.size, model.device, each, rounder, on_host) for each in dtypes
@@ -257,6 +276,7 @@ class LowMemoryOptimizer:
             self._hyper = {"momentum": settings.beta1, "dampening": 0.0, "nesterov": False}
         else:
             self._hyper = {"beta1": settings.beta1, "beta2": settings.beta2, "eps": settings.eps, "amsgrad": False}
+        self._hyper |= {"maximize": False, "fused": True}
 
     @staticmethod
     def is_needed(options: Options) -> bool:
@@ -270,27 +290,51 @@ class LowMemoryOptimizer:
         settings, model = self._settings, self._model
         scale, found_inf = grad.scale(settings.clip_norm), grad.found_inf()
         lr = schedule.lr_at(settings, step) * lr_scale
-        for index in map(int, np.flatnonzero(grad.used)):
-            decay = settings.weight_decay if model.parameters[index].dim() >= 2 else 0.0
-            common: dict[str, Any] = {"lr": lr, "weight_decay": decay, "found_inf": found_inf, "maximize": False}
-            for chunk in chunks(model.layout.span(index), model.device):
-                weights, gradient = [model.weights[chunk]], [grad.sum.read(chunk).mul_(scale)]
-                moments: list[Any] = [each.read(chunk) for each in self._moments]
+        for chunk in chunks(model.layout, np.flatnonzero(grad.used).tolist(), model.device):
+            moments, first = [each.read(chunk.span) for each in self._moments], chunk.parts[0][0]
+            vectors = model.weights[chunk.span], grad.sum.read(chunk.span).mul_(scale), *moments
+            # A copy, since the kernel would count a step for every chunk of a large tensor.
+            steps = self._steps[first : chunk.parts[-1][0] + 1].clone()
+            by_decay: dict[float, list[list[Tensor]]] = {}
+            for (index, _), *tensors in zip(chunk.parts, *map(chunk.split, vectors), strict=True):
+                decay = settings.weight_decay if model.parameters[index].dim() >= 2 else 0.0
+                by_decay.setdefault(decay, []).append([steps[index - first], *tensors])
+            for decay, rows in by_decay.items():
+                columns: list[Any] = [list(column) for column in zip(*rows, strict=True)]
+                given: dict[str, Any] = self._hyper | {"lr": lr, "weight_decay": decay, "found_inf": found_inf}
                 if settings.optimizer == "sgd":
-                    sgd(weights, gradient, moments[:1], fused=True, **self._hyper, **common)
+                    sgd(columns[1], columns[2], columns[3], **given)
                 else:
-                    steps = [self._steps[index].clone()]  # the kernel would count a step for every chunk
-                    adamw(weights, gradient, moments[:1], moments[1:], [], steps, fused=True, **self._hyper, **common)
-                for stored, moment in zip(self._moments, moments, strict=True):
-                    stored.write(chunk, moment)
-            self._steps[index] += 1 if found_inf is None else 1 - found_inf
+                    adamw(columns[1], columns[2], columns[3], columns[4], [], columns[0], **given)
+            for stored, moment in zip(self._moments, moments, strict=True):
+                stored.write(chunk.span, moment)
+        for start, stop in np.flatnonzero(np.diff(grad.used, prepend=False, append=False)).reshape(-1, 2).tolist():
+            self._steps[start:stop].add_(1 if found_inf is None else 1 - found_inf)  # for each run of used tensors
+
+    @torch.no_grad()
+    def take_over(self, other: "InnerOptimizer | LowMemoryOptimizer") -> None:
+        """Go on from the state of a built-in optimizer of the same model, whose moments have the same dtypes."""
+        if isinstance(other, LowMemoryOptimizer):
+            self.load(other.state())
+            return
+        states = other.state()["tensors"]
+        for index, name in enumerate(self._model.trained):
+            for stored, key in zip(self._moments, _MOMENTS[_elementwise_kind(self._settings)], strict=True):
+                if key in states.get(name, ()):
+                    stored.write(self._model.layout.span(index), states[name][key].reshape(-1))
+            if "step" in states.get(name, ()):
+                self._steps[index] = states[name]["step"]
 
     def state(self) -> dict[str, Any]:
         """The rounding's generator is included, so that steps after `load` are bit-identical."""
-        return {"moments": [each.values for each in self._moments], "steps": self._steps, "rng": self._rng.get_state()}
+        moments = [each.whole(each.values.dtype) for each in self._moments]
+        return {"moments": moments, "steps": self._steps, "rng": self._rng.get_state()}
 
     def load(self, state: dict[str, Any]) -> None:
         for stored, values in zip(self._moments, state["moments"], strict=True):
-            stored.values.copy_(values)
+            if isinstance(stored.values, Tensor):
+                stored.values.copy_(values)
+            else:
+                stored.values.write(0, values)
         self._steps.copy_(state["steps"])
         self._rng.set_state(state["rng"])

@@ -45,6 +45,19 @@ class Soap(torch.optim.Optimizer):
                 self._first_block[matrix] = blocks
                 blocks += len(block_sizes(matrix.shape, group["input_axis"]))
 
+    def allocate_state(self) -> None:
+        """For all matrices, ahead of their first step."""
+        for group in self.param_groups:
+            for matrix in (each for each in group["params"] if each.numel()):
+                self._state_of(matrix, group["input_axis"])
+
+    def _state_of(self, matrix: Tensor, axis: int) -> dict[str, Any]:
+        state: dict[str, Any] = self.state[matrix]
+        if not state:
+            blocks = matrix.detach().movedim(axis, 1).split_with_sizes(block_sizes(matrix.shape, axis), 1)
+            state.update(step=0, blocks=[_new_block(each) for each in blocks])
+        return state
+
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         for group in self.param_groups:
@@ -54,10 +67,8 @@ class Soap(torch.optim.Optimizer):
 
     def _step_matrix(self, matrix: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         axis, lr, (beta1, beta2) = group["input_axis"], group["lr"], group["betas"]
-        sizes, state = block_sizes(matrix.shape, axis), self.state[matrix]
+        sizes, state = block_sizes(matrix.shape, axis), self._state_of(matrix, axis)
         weights, gradient = (each.movedim(axis, 1).split_with_sizes(sizes, 1) for each in (matrix, gradient))  # type: ignore[assignment]
-        if not state:
-            state.update(step=0, blocks=[_new_block(each) for each in weights])
         step = state["step"] = state["step"] + 1
         is_early = step <= _EARLY_STEPS
         refresh_every = _EARLY_REFRESH_EVERY if is_early else REFRESH_EVERY

@@ -62,9 +62,10 @@ def mean_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[Tensor,
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         got = f"a tensor of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
         raise UsageError(f"Task.loss must return a mean loss as a tensor, or (mean loss, count); it returned {got}")
-    if not (float(count) >= 0 and float(count).is_integer()):
-        raise UsageError(f"the count that Task.loss returns must be a whole number of items, not {float(count)}")
-    return loss, int(count)
+    number = float(count)  # once, since reading a tensor waits for its device
+    if not (number >= 0 and number.is_integer()):
+        raise UsageError(f"the count that Task.loss returns must be a whole number of items, not {number}")
+    return loss, int(number)
 
 
 def eval_loss(task: Task, model: FlatModel, samples: list[Any]) -> tuple[float, int]:

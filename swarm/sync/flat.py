@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from swarm.bus.messages import TensorSpec
 from swarm.codec.spec import Floats, Layout, aligned_zeros
 from swarm.errors import ModelChangedError, UsageError
+from swarm.sync.pinned import host_empty
 from swarm.sync.serialize import name_of
 
 CPU = torch.device("cpu")
@@ -25,6 +26,7 @@ class FlatWeights:
     """
 
     _built_as: Mapping[str, torch.dtype] = MappingProxyType({})  # the original dtypes of frozen matrices that were cast
+    _staging: Tensor | None = None
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> None:
         """`tensors` is as `state_dict(keep_vars=True)` gives it: whatever is not an nn.Parameter is a buffer."""
@@ -65,11 +67,19 @@ class FlatWeights:
     @contextmanager
     def editing(self) -> Iterator[Floats]:
         """The weights in host memory, where the codec works, to be changed in place."""
-        host = on_host(self.weights)
+        host = self.on_host(self.weights)
         yield host.numpy()
         if host is not self.weights:
             self.weights.copy_(host)
         self.push()
+
+    def on_host(self, flat: Tensor) -> Tensor:
+        """Any vector of this layout, or a copy of it that is valid until the next call."""
+        if not flat.is_cuda:
+            return flat.cpu()
+        if self._staging is None:  # kept, since a new allocation of this size would be paged in again every round
+            self._staging = host_empty(self.layout.size, torch.float32, flat.device)
+        return self._staging.copy_(flat)
 
     def buffers(self) -> dict[str, Tensor]:
         return dict(self._buffers)
@@ -130,8 +140,8 @@ class FlatModel(FlatWeights):
     ) -> None:
         """If the module will only run under autocast, give that dtype as `frozen_matrices` to store those in it."""
         self._built_as = _cast_frozen_matrices(module, frozen_matrices) if frozen_matrices else {}
+        super().__init__(named_tensors(module), device)  # first, or the device would hold the trained weights twice
         self.module = module.to(device)
-        super().__init__(named_tensors(self.module), device)
         self._buffer_forms = {name: form_of(self._buffers.pop(name)) for name in self._buffer_names}
 
     def buffers(self) -> dict[str, Tensor]:
@@ -176,11 +186,6 @@ def change_of_form(name: str, built: Form, tensor: Tensor | None) -> str | None:
         f"the model's {name} changed from {built[0]} {built[1]} to {now[0]} {now[1]} as it ran, "
         f"and swarm needs a fixed shape and dtype: {way_out}"
     )
-
-
-def on_host(values: Tensor) -> Tensor:
-    """The tensor itself, or a copy. A GPU's is copied to pinned memory, which torch keeps for the next time."""
-    return torch.empty_like(values, device=CPU, pin_memory=True).copy_(values) if values.is_cuda else values.cpu()
 
 
 def _cast_frozen_matrices(module: nn.Module, dtype: torch.dtype) -> dict[str, torch.dtype]:

@@ -13,9 +13,8 @@ from swarm.sync import serialize
 
 
 class Replica:
-    def __init__(self, weights: Tensor, buffers: Mapping[str, Tensor], pinned: bool = False) -> None:
-        size = weights.numel()
-        self.values = torch.empty(size, pin_memory=True).numpy() if pinned else aligned_zeros(size)
+    def __init__(self, weights: Tensor, buffers: Mapping[str, Tensor]) -> None:
+        self.values = aligned_zeros(weights.numel())
         torch.from_numpy(self.values).copy_(weights)
         self.buffers = serialize.host_copy(buffers)
 

@@ -11,7 +11,8 @@ from swarm.bus.messages import Payload
 from swarm.codec import Codec
 from swarm.codec.cuda_driver import CudaError
 from swarm.codec.spec import Flags
-from swarm.sync.flat import FlatModel, on_host
+from swarm.errors import first_line
+from swarm.sync.flat import FlatModel
 from swarm.sync.gpu_codec import Device, DeviceCodec, open_device, probe
 from swarm.sync.replica import Replica
 
@@ -22,8 +23,9 @@ _DECAY_CHUNK = 2**22  # floats, so that no temporary is as large as the model
 
 def decay_gap(weights: Tensor, replica: Tensor, decay: float) -> None:
     """`weights -= decay * (weights - replica)` on flat tensors, rounded as the codec's fused passes round it."""
+    gap = torch.empty_like(weights[:_DECAY_CHUNK])
     for ours, theirs in zip(weights.split(_DECAY_CHUNK), replica.split(_DECAY_CHUNK), strict=True) if decay else ():  # type: ignore[no-untyped-call]
-        ours -= (ours - theirs).mul_(decay)
+        ours -= torch.sub(ours, theirs, out=gap[: len(ours)]).mul_(decay)
 
 
 class WeightCodec(ABC):
@@ -108,7 +110,7 @@ class HostWeightCodec(WeightCodec):
         return encoded
 
     def encode_gradient(self, gradient: Tensor, used: Flags, kept: float) -> memoryview:
-        values = on_host(gradient).numpy()
+        values = self._model.on_host(gradient).numpy()
         if self._up.spec.exact:
             return self._up.encode(values, used=used)
         if self._residual is None:
@@ -117,12 +119,21 @@ class HostWeightCodec(WeightCodec):
 
 
 class DeviceWeightCodec(WeightCodec):
-    """Keeps a mirror of the replica on the GPU, so that only encoded bytes cross PCIe. The host's gives the digest."""
+    """Keeps a mirror of the replica on the GPU, so that only encoded bytes cross PCIe. The host's gives the digest.
+
+    Each method allocates before it changes anything. So if the GPU is full, the same call can go to `on_host()`.
+    """
 
     def __init__(self, model: FlatModel, replica: Replica, up: DeviceCodec, down: DeviceCodec, decay: float) -> None:
         super().__init__(model, replica, decay)
         self._up, self._down, self._device = up, down, up.device
         self._mirror = self._device.upload(torch.from_numpy(replica.values))
+
+    def on_host(self) -> HostWeightCodec:
+        """The codec that goes on from here without the mirror."""
+        codec = HostWeightCodec(self._model, self._replica, self._up.host, self._down.host, self.decay)
+        codec._residual = None if self._residual is None else self._residual.cpu()
+        return codec
 
     def load_snapshot(self, payload: Payload) -> None:
         super().load_snapshot(payload)
@@ -136,6 +147,7 @@ class DeviceWeightCodec(WeightCodec):
 
     def apply_commit(self, commit: memoryview, split: int, own_contribution: Payload | None) -> None:
         weights, change = self._model.weights, self._down.upload(commit[:split])
+        own = None if own_contribution is None else self._up.upload(own_contribution)
         if self._down.host.spec.exact:
             self._device.accumulate(weights, self._mirror, -1.0)
             self._down.assign(change, self._mirror)
@@ -143,8 +155,8 @@ class DeviceWeightCodec(WeightCodec):
         else:
             self._down.add(change, self._mirror)
             self._down.add(change, weights)
-        if own_contribution is not None:
-            self._up.add(self._up.upload(own_contribution), weights, self.decay - 1)
+        if own:
+            self._up.add(own, weights, self.decay - 1)
         self._model.push()
         self._replica.apply(self._down.host, commit, split)  # last, so that it overlaps with the kernels
 
@@ -176,8 +188,13 @@ def open_weight_codec(
         if device := open_device(model.device):
             return DeviceWeightCodec(model, replica, _probed(up, device), _probed(down, device), residual_decay)
     except (CudaError, RuntimeError) as error:  # torch raises the latter, for lack of memory among other things
-        log.warning("not using the CUDA codec, so the whole model crosses to the host every round: %s", error)
+        warn_of_host_codec(error)
     return HostWeightCodec(model, replica, up, down, residual_decay)
+
+
+def warn_of_host_codec(error: Exception) -> None:
+    reason = "the GPU is out of memory" if isinstance(error, torch.OutOfMemoryError) else first_line(error)
+    log.warning("not using the CUDA codec, so the whole model crosses to the host every round: %s", reason)
 
 
 def _probed(host: Codec, device: Device) -> DeviceCodec:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from swarm.errors import first_line
 from swarm.options import Options
 from swarm.recipes.forward import recomputed, side_call
+from swarm.sync.pinned import HostVector
 
 log = logging.getLogger(__name__)
 
@@ -26,40 +27,47 @@ Forward = Callable[..., Any]
 
 class BlockWrapper:
     def __init__(self, module: nn.Module, options: Options, device: torch.device) -> None:
-        self._offloads = "residuals" in options.offload
-        # A CUDA graph holds on to its inputs, and needs the weights to stay at their addresses.
-        is_unsharded_cuda = device.type == "cuda" and options.parallel != "fsdp"
-        self._cuda_graphs = options.compile and is_unsharded_cuda and not self._offloads
-        mode = "reduce-overhead" if self._cuda_graphs else None
-        self._compiled = torch.compile(_run, mode=mode) if options.compile else None
-        self._is_measuring = False
-        blocks = list(blocks_of(module))
-        recompute = "block" in options.recompute
+        self._module, self._device, self.blocks = module, device, list(blocks_of(module))
+        self._compiled: Forward | None = _run if options.compile else None
+        self._cuda_graphs: bool | None = None
+        self._is_wrapped = self._is_eager = self._is_probe = False
         self._is_pure: dict[nn.Module, bool] = {}
-        if recompute and not blocks:
-            log.warning("not recomputing: the model has no nn.ModuleList of blocks")
-        for each in module.modules():
-            if recompute and hasattr(getattr(each, "config", None), "use_cache"):  # transformers would fill it twice
-                each.config.use_cache = False  # type: ignore[union-attr]
         # The kernels that are compiled for the first block assume its alignment in the others.
-        misaligned = (parameter.data_ptr() % 16 for block in blocks for parameter in block.parameters())
-        if self._compiled and is_unsharded_cuda and any(misaligned):
+        misaligned = (parameter.data_ptr() % 16 for block in self.blocks for parameter in block.parameters())
+        if options.compile and device.type == "cuda" and options.parallel != "fsdp" and any(misaligned):
             log.warning("not compiling: a block's parameters do not all start at a multiple of 16 bytes")
             self._compiled = None
-        if options.compile or (recompute and blocks):
-            for block in blocks or [module]:
-                block.forward = partial(self._forward, block, block.forward, recompute and bool(blocks))
+        if "block" in options.recompute and not self.blocks:
+            log.warning("not recomputing: the model has no nn.ModuleList of blocks")
+        self.use(options)
+
+    def use(self, options: Options) -> None:
+        """Between passes, a worker that is short of memory may turn on recomputation and offloading."""
+        self._offloads = "residuals" in options.offload
+        self._recomputes = "block" in options.recompute and bool(self.blocks)
+        # A CUDA graph holds on to its inputs, and needs the weights to stay at their addresses.
+        cuda_graphs = self._device.type == "cuda" and options.parallel != "fsdp" and not self._offloads
+        if self._compiled and cuda_graphs != self._cuda_graphs:
+            self._compiled = torch.compile(_run, mode="reduce-overhead" if cuda_graphs else None)
+        self._cuda_graphs = cuda_graphs
+        for each in self._module.modules() if self._recomputes else ():
+            if hasattr(getattr(each, "config", None), "use_cache"):  # transformers would fill it twice
+                each.config.use_cache = False  # type: ignore[union-attr]
+        if (self._compiled or self._recomputes) and not self._is_wrapped:
+            self._is_wrapped = True
+            for block in self.blocks or [self._module]:
+                block.forward = partial(self._forward, block, block.forward)
 
     @contextmanager
-    def around_pass(self, is_measuring: bool) -> Iterator[None]:
-        """A pass that measures memory is neither compiled nor offloaded."""
+    def around_pass(self, is_measured: bool, is_probe: bool) -> Iterator[None]:
+        """A pass whose memory is measured is not compiled. The probe, which counts what is saved, offloads nothing."""
         if self._cuda_graphs and self._compiled:
             torch.compiler.cudagraph_mark_step_begin()  # type: ignore[no-untyped-call]
-        self._is_measuring = is_measuring
+        self._is_eager, self._is_probe = is_measured, is_probe
         try:
             yield
         finally:
-            self._is_measuring = False
+            self._is_eager = self._is_probe = False
 
     def is_compile_error(self, error: Exception) -> bool:
         return self._compiled is not None and isinstance(error, torch._dynamo.exc.TorchDynamoException)
@@ -68,19 +76,18 @@ class BlockWrapper:
         log.warning("cannot compile, so going on without: %s", first_line(error))
         self._compiled = None
 
-    def _forward(self, block: nn.Module, forward: Forward, recompute: bool, /, *args: Any, **kwargs: Any) -> Any:
-        if recompute and block not in self._is_pure:
+    def _forward(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self._recomputes and block not in self._is_pure:
             is_first = all(self._is_pure.values())
             self._is_pure[block] = _has_no_side_effects(block, forward, args, kwargs)
             if is_first and not self._is_pure[block]:
                 kind = type(block).__name__.removeprefix("FSDP")
                 log.warning("not recomputing blocks that change their buffers or inputs, such as a %s", kind)
-        recompute = recompute and self._is_pure[block]
-        if self._is_measuring:
-            return _run(forward, recompute, args, kwargs)
-        offloads = self._offloads and recompute and args and isinstance(args[0], Tensor)
+        recompute = self._recomputes and self._is_pure[block]
+        offloads = self._offloads and recompute and not self._is_probe and args and isinstance(args[0], Tensor)
+        run = self._compiled if self._compiled and not self._is_eager else _run
         with _offloading(args[0].data_ptr()) if offloads else nullcontext():
-            return (self._compiled or _run)(forward, recompute, args, kwargs)
+            return run(forward, recompute, args, kwargs)
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
@@ -125,10 +132,13 @@ def _run(forward: Forward, recompute: bool, args: tuple[Any, ...], kwargs: dict[
 def _offloading(address: int) -> AbstractContextManager[None]:
     """If the tensor at this address is saved for backward, keep it in host memory until then."""
 
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if tensor.data_ptr() != address:
-            return tensor.detach(), tensor.device
-        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return host.copy_(tensor.detach(), non_blocking=True), tensor.device
+            return tensor.detach().detach
+        dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().clone()  # a clone has no gaps
+        host = HostVector(dense.numel(), dense.dtype, dense.device)
+        host.write(0, dense.as_strided([len(host)], [1]))
+        shape, strides, device = dense.shape, dense.stride(), dense.device
+        return lambda: host.read(0, torch.empty(len(host), dtype=host.dtype, device=device)).as_strided(shape, strides)
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=True))
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore())

@@ -6,20 +6,21 @@ from typing import Any
 
 import torch
 
+from swarm import packages
 from swarm.bus.messages import Manifest, Plan
 from swarm.codec import CodecSpec
 from swarm.errors import UsageError
 from swarm.optim import matrices
 from swarm.options import Options, flag
 from swarm.recipes import fingerprint
+from swarm.recipes.attention import repeat_grouped_heads_on_gpus
 from swarm.recipes.forward import seeded_model
 from swarm.recipes.optimizers import optimizer_field
 from swarm.recipes.text import language_model
-from swarm.recipes.text.models.llama import Llama
 from swarm.recipes.text.spec import TextSpec
 from swarm.sync.flat import FlatModel
 from swarm.task import Task
-from swarm.trainer import hardware
+from swarm.trainer import hardware, memory_options, precision
 from swarm.trainer.loader import SampleLoader
 from swarm.trainer.local_steps import TRAINERS, LocalTrainer
 from swarm.trainer.micro_batches import MicroBatchRunner
@@ -91,6 +92,15 @@ def fit_options(
         drop("attention_chunks", "only --model llama has them")
     if not is_group:
         drop("parallel", "it needs several ranks, from torchrun or as in --device cuda:0,cuda:1")
+    if not is_group or options.parallel != "fsdp":
+        drop("reduce", "it is for a group of ranks with --parallel fsdp")
+    if device.type == "cpu":
+        drop("memory_fraction", "it is for a GPU")
+    if options.precision == "fp8" and not precision.has_fp8(device):
+        drop("precision", "this GPU has no fp8, which came with the RTX 40xx")
+    elif options.precision == "fp8":
+        packages.require("torchao.float8", "--precision fp8")
+        drop("recompute", "its fused product would not be in fp8", "norm")
     if spec is None:
         drop("head_chunks", "a Task computes its own loss")
     else:
@@ -105,10 +115,12 @@ def fit_options(
     fitted = dataclasses.replace(options, **changes)
     if "block" in fitted.recompute or "residuals" in fitted.offload:
         fitted = dataclasses.replace(fitted, recompute=("block",))
-    if fitted.precision == "auto":  # a Task's code may not work under autocast, and an exact run asks for fp32
-        may_autocast = spec is not None and not is_exact
-        fitted = dataclasses.replace(fitted, precision=hardware.fast_precision(device) if may_autocast else "fp32")
-    return fitted
+    if fitted.precision != "auto":
+        return fitted
+    if spec and not is_exact:
+        return dataclasses.replace(fitted, precision=precision.fast_precision(device))
+    # A Task's code may not work under autocast, but TF32 changes no dtype. An exact run asks for fp32.
+    return dataclasses.replace(fitted, precision="tf32" if precision.has_tf32(device) and not is_exact else "fp32")
 
 
 def check_optimizer_options(fitted: Options, optimizer: str) -> None:
@@ -126,15 +138,11 @@ def build_model(
     task: Task, spec: TextSpec | None, seed: int, device: torch.device, options: Options
 ) -> tuple[Task, FlatModel]:
     """The Task, whose loss `--head-chunks` may replace, and its seeded model. `options` come from `fit_options`."""
-    if device.type == "cpu" and (options.recompute or options.head_chunks > 1 or options.attention_chunks > 1):
-        hardware.return_freed_memory_to_os()
-    narrow = spec is not None and options.precision == "bf16"  # not for fp16, which may have to fall back to fp32
+    dtype = precision.AUTOCAST_DTYPES.get(options.precision)
+    narrow = spec is not None and dtype == torch.bfloat16  # not for fp16, which may have to fall back to fp32
     model = seeded_model(task, seed, device, frozen_matrices=torch.bfloat16 if narrow else None)
-    other = {"bf16": torch.float16, "fp16": torch.bfloat16}.get(options.precision)
+    other = {torch.bfloat16: torch.float16, torch.float16: torch.bfloat16}[dtype] if dtype else None
     if any(parameter.dtype == other for parameter in model.module.parameters()):
         raise UsageError(f"--precision {options.precision} does not mix with this model's {other}: leave it out")
-    if isinstance(model.module, Llama):
-        model.module.set_memory_options(options.recompute, options.attention_chunks)
-    if spec and options.head_chunks > 1:
-        task = dataclasses.replace(task, loss=language_model.TokenLoss(spec, options.head_chunks))
-    return task, model
+    repeat_grouped_heads_on_gpus()
+    return memory_options.apply(options, task, spec, model.module, device), model

@@ -23,6 +23,7 @@ from swarm.errors import SwarmError, UsageError, first_line
 from swarm.optim.gradient import StepGradient
 from swarm.optim.shards import is_elementwise
 from swarm.options import Options
+from swarm.parallel.all_to_all import AllToAllReduce
 from swarm.parallel.group import Group
 from swarm.recipes.optimizers import optimizer_factory
 from swarm.sync.flat import FlatModel, named_tensors
@@ -91,7 +92,7 @@ class _Root(nn.Module):
 class ShardedModel(FlatModel):
     """This rank's rows. It shards the module of `whole`, whose full tensors last as long as `whole` itself does."""
 
-    def __init__(self, whole: FlatModel, group: Group, device: torch.device) -> None:
+    def __init__(self, whole: FlatModel, group: Group, device: torch.device, reduce: str = Options.reduce) -> None:
         self.module, self.device, self.aliases = whole.module, device, whole.aliases
         self._buffer_names = list(whole.buffers())
         self.touched = np.zeros(len(whole.trained), dtype=bool)  # the tensors that this rank's samples gave a gradient
@@ -99,7 +100,7 @@ class ShardedModel(FlatModel):
         _check_shardable(whole)
         _renew_parameters(self.module)
         self.root = _Root(self.module)
-        self._shard(_own_blocks(self.module), whole, group)
+        self._shard(_own_blocks(self.module), whole, group, reduce)
         tensors = named_tensors(self.module)
         self.trained, self.frozen = ({name: tensors[name] for name in each} for each in (whole.trained, whole.frozen))
         for name, each in self.trained.items():  # the model's own marks, for Task.optimizer_for
@@ -111,7 +112,7 @@ class ShardedModel(FlatModel):
         for own, view in zip(self.trained.values(), self.parameters, strict=True):
             _local(own).copy_(view)
 
-    def _shard(self, blocks: list[nn.Module], whole: FlatModel, group: Group) -> None:
+    def _shard(self, blocks: list[nn.Module], whole: FlatModel, group: Group, reduce: str) -> None:
         numbers = {name: index for index, name in enumerate(whole.trained)}
         indices = {id(each): numbers[name] for name, each in named_tensors(self.module).items() if name in numbers}
         places = {
@@ -125,7 +126,9 @@ class ShardedModel(FlatModel):
             owners = set(unit.modules())
             own = {place: places.pop(place) for place in list(places) if place[0] in owners}
             unit.register_forward_hook(_without_views)  # first, so that it runs before FSDP's
-            fully_shard(unit, mesh=mesh)
+            sharded: Any = fully_shard(unit, mesh=mesh)
+            if reduce == "all-to-all":
+                sharded.set_custom_reduce_scatter(AllToAllReduce())
             gathered: list[nn.Parameter] = []
             unit.register_forward_pre_hook(partial(self._hook_gathered, own, gathered))
             # Ranks may use different parameters, as in a mixture of experts, yet all must reduce the same gradients.
@@ -188,7 +191,7 @@ class FsdpMicroBatchRunner(GroupMicroBatchRunner):
                 f"{self.model.device} runs out of memory with {size} samples in a pass: "
                 "give a smaller --micro-batch, --recompute block, or more ranks"
             ) from None
-        if self._blocks.is_compile_error(error):
+        if self.blocks.is_compile_error(error):
             raise UsageError(f"cannot compile ({first_line(error)}): leave --compile out") from None
         if "mixed torch.Tensor and DTensor" in str(error):
             raise UsageError(

@@ -1,26 +1,35 @@
 """What a worker does with a lease: one class for each `--mode`. In a group, every rank has one of them."""
 
+import gc
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from swarm.bus.messages import Lease, OptimizerSettings, Payload, Plan
 from swarm.errors import ModelChangedError
 from swarm.optim.inner import InnerOptimizer, LowMemoryOptimizer
-from swarm.recipes.optimizers import optimizer_factory
+from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import sample_indices
 from swarm.recipes.text import language_model
 from swarm.recipes.text.spec import TextSpec
+from swarm.trainer import hardware, memory_options
 from swarm.trainer.loader import SampleLoader
+from swarm.trainer.memory_options import DeviceFullError, is_gpu_full
 from swarm.trainer.micro_batches import MicroBatchRunner, RetryStepError
 from swarm.trainer.model_watch import ModelWatch
 from swarm.worker.weights import LeaseSummary, LocalModel, Part
 
 _LATE_WARMUP_STEPS = 20
+
+
+class RedoLeaseError(Exception):
+    """The GPU ran out of memory halfway through a step. Call `make_room_for_step`, and give the lease back."""
 
 
 class LocalTrainer(LocalModel, ABC):
@@ -56,10 +65,17 @@ class LocalTrainer(LocalModel, ABC):
             stop = self._advance(lease, start)
             self._loader_expects = lease, stop, next_lease
             return stop
-        except RetryStepError:
-            pass  # the exception holds the failed pass's tensors, so their memory can be freed only after this block
-        self.runner.release_failed_pass()
+        except (RetryStepError, DeviceFullError) as error:
+            is_full = isinstance(error, DeviceFullError)
+        self.runner.release_failed_pass()  # only now, since the exception held the failed pass's tensors
+        if is_full:
+            self._save_memory(memory_options.SAVINGS, "on one sample")
         return start if self.has_optimizer else 0  # without steps, the lost gradient was of the whole lease
+
+    def make_room_for_step(self) -> None:
+        """After the `except` block of a RedoLeaseError."""
+        self._save_memory(memory_options.STATE_SAVINGS, "in the optimizer's step")
+        self.start_afresh()
 
     def finish_lease(self) -> LeaseSummary:
         summary = self.summary()
@@ -91,6 +107,24 @@ class LocalTrainer(LocalModel, ABC):
     @abstractmethod
     def _advance(self, lease: Lease, start: int) -> int: ...
 
+    def _save_memory(self, helpful: Collection[str], when: str) -> None:
+        """Turn on one more of these memory options, or raise DeviceFullError. The weights stay as they are."""
+        runner, device = self.runner, self.model.device
+        offloads, has_blocks = hardware.has_own_memory(device), bool(runner.blocks.blocks)
+        is_built_in = not (optimizer_field(self._task) or self._plan.optimization.matrices)
+        applies = {
+            "replica": offloads and not torch.version.hip,  # an AMD GPU has no mirror of it
+            "head_chunks": self._spec is not None,
+            "block": has_blocks,
+            "optimizer": offloads and self.has_optimizer and is_built_in,
+            "residuals": offloads and has_blocks,
+            "gradients": offloads,
+        }
+        usable = [each for each in helpful if applies[each] and runner.may_change_options]
+        options = memory_options.with_next_saving(runner.options, usable, device, when)
+        runner.use(memory_options.apply(options, runner.task, self._spec, self.model.module, device), options)
+        self.offload = options.offload
+
     def _own_indices(self, lease: Lease, start: int) -> list[int]:
         """The indices in the Task's data that this rank will load for the lease from sample `start` on, in order."""
         indices = sample_indices(lease.positions, len(self._task.data), self._plan.seed)
@@ -109,6 +143,7 @@ class LocalTrainer(LocalModel, ABC):
         if self._task.before_lease:
             with self._profile.phase("before_lease"), self.watch.calling_task():
                 self._task.before_lease(self.model.module)
+        self.runner.refit_micro_batch()
 
     def _run_micro_batch(self, start: int, limit: int) -> int:
         stop = start + self.runner.next_size(limit - start)
@@ -133,12 +168,32 @@ class DeltaTrainer(LocalTrainer):
     has_optimizer = True
 
     def start_afresh(self) -> None:
-        vars(self).pop("_optimizer", None)  # first, since two optimizers may not fit in memory
-        self._optimizer = inner_optimizer(self.runner, self._plan.optimization)
         self._steps_taken, self._joined_late = 0, False
+        if vars(self).pop("_optimizer", None):  # first, since two optimizers may not fit in memory
+            gc.collect()
+        while True:
+            try:
+                self._optimizer = inner_optimizer(self.runner, self._plan.optimization)
+                return
+            except RuntimeError as error:
+                if not is_gpu_full(error):
+                    raise
+            gc.collect()
+            self._save_memory(("optimizer", "gradients"), "for the optimizer's state")
 
     def summary(self) -> LeaseSummary:
         return LeaseSummary(self._count, self._loss_sum, self._used)
+
+    def _save_memory(self, helpful: Collection[str], when: str) -> None:
+        was_offloaded = "optimizer" in self.offload
+        super()._save_memory(helpful, when)
+        if "optimizer" in self.offload and not was_offloaded and "_optimizer" in vars(self):
+            offloaded = LowMemoryOptimizer(
+                self.model, self._plan.optimization, self.runner.options, self.runner.rounder
+            )
+            offloaded.take_over(self._optimizer)
+            self._optimizer = offloaded
+            gc.collect()  # a torch optimizer has reference cycles
 
     def _advance(self, lease: Lease, start: int) -> int:
         steps = lease.optimizer_steps
@@ -167,9 +222,16 @@ class DeltaTrainer(LocalTrainer):
         with self._profile.phase("norm"):
             grad = self.runner.step_gradient()
         with self._profile.phase("optimizer"):
-            self._optimizer.local_step(grad, step, lr_scale)
+            try:
+                self._optimizer.local_step(grad, step, lr_scale)
+            except RuntimeError as error:
+                if self.runner.may_change_options and is_gpu_full(error):
+                    raise RedoLeaseError from None
+                raise
             self.model.push()
         self._add_losses(grad.norm)
+        if not self._steps_taken:  # a Task's own optimizer has allocated its state only now
+            self.runner.refit_micro_batch()
         self._steps_taken += 1
         self._used |= grad.used
 

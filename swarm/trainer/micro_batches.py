@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from swarm import host
-from swarm.errors import NonFiniteError, SwarmError
+from swarm.errors import NonFiniteError
 from swarm.optim.gradient import FlatGradient, OffloadedVector, StepGradient, StochasticRounder
 from swarm.options import Options
 from swarm.parallel.group import Group
@@ -26,14 +26,16 @@ from swarm.recipes.forward import mean_loss, observe_recomputation
 from swarm.recipes.training_mode import enter_training_mode, keep_eval_until_trained
 from swarm.sync.flat import FlatModel
 from swarm.task import Task
+from swarm.trainer import gpu_memory, hardware, memory_options
 from swarm.trainer.blocks import BlockWrapper
-from swarm.trainer.hardware import Precision, free_memory
+from swarm.trainer.hardware import free_memory
+from swarm.trainer.precision import Precision
 from swarm.trainer.profile import Profile
 
 log = logging.getLogger(__name__)
 
 _PROBE_SAMPLES = 2
-_MEMORY_SHARE = 0.2  # of free memory, for activations; backward, the optimizer and other workers need room too
+_MEMORY_SHARE = 0.2  # of free memory, for activations where they do not grow; backward and others need room too
 _MAX_MICRO_BATCH = 4096
 
 
@@ -42,7 +44,12 @@ class RetryStepError(Exception):
 
 
 class MicroBatchRunner:
-    """If the options give no micro-batch size, the first pass is a small one that measures a sample's activations."""
+    """If the options give no micro-batch size, the first pass is a small one that measures a sample's activations.
+
+    On a GPU the size then grows until the memory is nearly full. A CPU is no faster for that, and would swap.
+    """
+
+    may_change_options = True
 
     def __init__(self, task: Task, model: FlatModel, options: Options, name: str = "", seed: int = 0) -> None:
         self.task, self.model, self.options = task, model, options
@@ -51,16 +58,37 @@ class MicroBatchRunner:
                 keep_eval_until_trained(part)
         self.profile = Profile(name, model.device, options.profile)
         self.rounder = StochasticRounder(model.device, xxhash.xxh3_64_intdigest(name.encode(), seed))
-        self.micro_batch = options.micro_batch
         self.sample_bytes: float | None = None  # of activations, if they were measured
         self.precision = Precision(options.precision, model.device)
-        on_host = "gradients" in options.offload
-        storage = OffloadedVector.zeros(model.layout.size, model.device, options.gradient_dtype, self.rounder, on_host)
-        self.gradient = FlatGradient(model, storage)
-        self._blocks = BlockWrapper(model.module, options, model.device)
+        gpu_memory.cap_allocator(model.device, options.memory_fraction)
+        self.gradient = FlatGradient(model, self._first_gradient_storage())
+        self.blocks = BlockWrapper(model.module, options, model.device)
+        self._float8 = None
+        if options.precision == "fp8":
+            from swarm.trainer.float8 import Float8Layers  # torchao is an extra
+
+            self._float8 = Float8Layers(model.module, model.device, keeps_weights=options.parallel != "fsdp")
+        self.micro_batch, self._growth = options.micro_batch, self._new_growth()
         self._batch_norms = [module for module in model.module.modules() if isinstance(module, _BatchNorm)]
         self._pending_losses: list[tuple[Tensor, int]] = []  # the mean loss and the count of each pass
         self._was_out_of_memory = False
+
+    def use(self, task: Task, options: Options) -> None:
+        """Go on with more memory options, and find the micro-batch size anew. The gradient so far is lost."""
+        moves_gradient = "gradients" in options.offload and "gradients" not in self.options.offload
+        self.task, self.options = task, options
+        self.blocks.use(options)
+        if moves_gradient:
+            self.gradient.store_in(self._gradient_storage())
+        if growth := self._new_growth():
+            self.micro_batch, self._growth = 1, growth
+
+    def fix_micro_batch(self, size: int) -> None:
+        self.micro_batch, self._growth = size, None
+
+    def refit_micro_batch(self) -> None:
+        """Call this between passes if the free memory may have changed, as when another program has taken some."""
+        self._refit()
 
     def next_size(self, remaining: int) -> int:
         """The size of the next pass. Passes are nearly equal, so that the last one is not tiny."""
@@ -75,6 +103,8 @@ class MicroBatchRunner:
     def clear(self) -> None:
         self.gradient.clear()
         self._pending_losses.clear()
+        if self._float8:
+            self._float8.note_new_weights()
 
     def run(self, sources: list[Any], load: Callable[[Any], Any] | None = None) -> None:
         """Add one pass to the gradient. The sources are samples, unless `load` is given to turn them into samples."""
@@ -112,8 +142,31 @@ class MicroBatchRunner:
         if self._was_out_of_memory:
             self._was_out_of_memory = False
             gc.collect()
-            if self.model.device.type == "cuda":
-                torch.cuda.empty_cache()
+            gpu_memory.release_cached(self.model.device)
+
+    def _refit(self) -> None:
+        if self._growth and (fitting := self._growth.fitting()):
+            self.micro_batch = min(_MAX_MICRO_BATCH, fitting)
+
+    def _new_growth(self) -> gpu_memory.MicroBatchGrowth | None:
+        """Not under FSDP, which cannot repeat a pass that has run out of memory."""
+        options, device = self.options, self.model.device
+        grows = device.type in ("cuda", "mps") and options.micro_batch is None and options.parallel != "fsdp"
+        return gpu_memory.MicroBatchGrowth(device, options.memory_fraction) if grows else None
+
+    def _gradient_storage(self) -> OffloadedVector:
+        model, on_host = self.model, "gradients" in self.options.offload
+        return OffloadedVector.zeros(
+            model.layout.size, model.device, self.options.gradient_dtype, self.rounder, on_host
+        )
+
+    def _first_gradient_storage(self) -> OffloadedVector:
+        try:
+            return self._gradient_storage()
+        except torch.OutOfMemoryError:
+            usable = ["gradients"] if self.may_change_options and hardware.has_own_memory(self.model.device) else []
+        self.options = memory_options.with_next_saving(self.options, usable, self.model.device, "for the gradient")
+        return self._gradient_storage()
 
     def _fetch_scalars(self, norm: Tensor | None) -> tuple[float, float, float]:
         passes, self._pending_losses = self._pending_losses, []
@@ -129,32 +182,39 @@ class MicroBatchRunner:
     def _recover(self, error: Exception, size: int) -> None:
         """Remove the cause of a failed pass of `size` samples, or raise."""
         if self._is_out_of_memory(error):
+            self._was_out_of_memory = True
             if size == 1:
-                raise SwarmError(
-                    f"{self.model.device} runs out of memory on one sample: the model or its samples are too large; "
-                    "see the options under 'memory' in `swarm worker --help`"
-                ) from None
-            self.micro_batch, self._was_out_of_memory = size // 2, True
+                raise memory_options.DeviceFullError(self.model.device, "on one sample") from None
+            self.fix_micro_batch(size // 2)
             log.warning("out of memory with %d samples in a pass; going on with %d", size, self.micro_batch)
-        elif self._blocks.is_compile_error(error):
-            self._blocks.disable_compile(error)
+        elif self.blocks.is_compile_error(error):
+            self.blocks.disable_compile(error)
         elif self.micro_batch is None and "saved tensor hooks" in str(error):
-            self.micro_batch = _MAX_MICRO_BATCH  # torch.func forbids the hooks that measure activations
+            self.micro_batch = _PROBE_SAMPLES if self._growth else _MAX_MICRO_BATCH  # torch.func forbids the probe
         else:
             raise error
 
     def _run(self, samples: list[Any]) -> None:
-        is_measuring = self.micro_batch is None
-        with self._blocks.around_pass(is_measuring):
+        is_probe = self.micro_batch is None
+        growth = self._growth if self._growth and self._growth.is_largest(len(samples)) else None
+        if self._float8:
+            self._float8.before_pass()
+        with (
+            growth.measuring(len(samples)) if growth else nullcontext(),
+            self.blocks.around_pass(is_probe or growth is not None, is_probe),
+            self.precision.around_pass(),
+        ):
             with (
                 self.profile.phase("forward"),
-                self._measuring(len(samples)) if is_measuring else nullcontext(),
+                self._probing(len(samples)) if is_probe else nullcontext(),
                 self._batch_norm_fallback(len(samples)),
                 self.precision.autocast(),
             ):
                 loss, count = mean_loss(self.task, self.model, samples)
             with self.profile.phase("backward"):
                 self._add(loss, count)
+        if growth:
+            self._refit()
 
     def _add(self, loss: Tensor, count: int) -> None:
         if count:
@@ -178,7 +238,7 @@ class MicroBatchRunner:
                 module.training = True
 
     @contextmanager
-    def _measuring(self, samples: int) -> Iterator[None]:
+    def _probing(self, samples: int) -> Iterator[None]:
         """Choose the micro-batch size from the bytes that this forward pass saves for backward."""
         weight_shapes = {tuple(sorted(parameter.shape)) for parameter in self.model.module.parameters()}
         totals: list[int] = []  # one for each recomputed function, and last the pass's own
@@ -196,6 +256,8 @@ class GroupMicroBatchRunner(MicroBatchRunner):
 
     The ranks first agree on whatever decides their next move, such as the micro-batch size or a non-finite loss.
     """
+
+    may_change_options = False  # the ranks' collectives depend on them
 
     def __init__(self, task: Task, model: FlatModel, options: Options, name: str, seed: int, group: Group) -> None:
         super().__init__(task, model, options, name, seed)
@@ -222,6 +284,9 @@ class GroupMicroBatchRunner(MicroBatchRunner):
         self.micro_batch = int(least) if (least := micro_batches.min()) < math.inf else None
         if failures.any():
             raise RetryStepError
+
+    def refit_micro_batch(self) -> None:
+        """The size changes only in a pass, after which the ranks agree on it."""
 
     def reduce_gradient(self) -> None:
         with self.profile.phase("group"):

@@ -26,6 +26,7 @@ from swarm.task import Task, load_task
 from swarm.trainer import hardware, loader
 from swarm.trainer.build import PlannedTask
 from swarm.trainer.local_steps import LocalTrainer
+from swarm.trainer.memory_options import explaining_a_full_gpu
 from swarm.trainer.micro_batches import GroupMicroBatchRunner
 from swarm.worker.weights import LeaseSummary, LocalModel, Part
 
@@ -185,7 +186,7 @@ def _build_rank(
 
     if planned.trainer_class.has_optimizer:
         fsdp.check_optimizer(task, whole, planned.plan.optimization)
-    model = fsdp.ShardedModel(whole, group, device)
+    model = fsdp.ShardedModel(whole, group, device, options.reduce)
     trainer = planned.trainer(fsdp.FsdpMicroBatchRunner(task, model, options, name, seed, group))
     trainer.watch.watch_fsdp_units(model.root, group.rank)
     return fsdp.FsdpRank(trainer, group, None if group.rank else whole), whole
@@ -195,6 +196,8 @@ def own_devices(wanted: str | None) -> list[torch.device]:
     """This process's device first, and then those of the ranks that it is to start."""
     if not is_multi_rank():
         return hardware.pick_devices(wanted)
+    if not in_process_group():
+        hardware.check_groups_work()
     index = int(torchrun().local_rank or (torch.distributed.get_rank() if in_process_group() else 0))
     if wanted == "cuda" or (wanted in (None, "auto") and torch.cuda.is_available()):
         return [hardware.pick_device(f"cuda:{index}")]
@@ -233,5 +236,6 @@ def _run_rank(
         loader.started(own, task if isinstance(task, str) else None, loader_workers) as samples,
         open_group(devices[rank]) as group,
         hardware.compute_threads(threads),
+        explaining_a_full_gpu(devices[rank], "in a group of ranks"),
     ):
         serve(own, samples, devices[rank], RankCommands(group, Command, shared_errors=(NonFiniteError,)))

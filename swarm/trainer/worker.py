@@ -18,9 +18,11 @@ from swarm.parallel.group import RankCommands, explaining_lost_ranks
 from swarm.task import Task, load_task
 from swarm.trainer import hardware, loader, ranks
 from swarm.trainer.build import PlannedTask
-from swarm.trainer.local_steps import LocalTrainer
+from swarm.trainer.local_steps import LocalTrainer, RedoLeaseError
+from swarm.trainer.memory_options import explaining_a_full_gpu
 from swarm.trainer.micro_batches import MicroBatchRunner
 from swarm.trainer.ranks import WorkerRanks
+from swarm.worker import gpu_advice
 from swarm.worker.client import SyncClient
 from swarm.worker.identity import describe_hardware, worker_name
 from swarm.worker.state_machine import Encode, Train
@@ -74,6 +76,7 @@ class Worker:
             loader.started(self._task, self._task_name, loader_workers) as self._loader,
             ranks.started(task, self._devices, self._threads, loader_workers) as self._commands,
             hardware.compute_threads(self._threads),
+            explaining_a_full_gpu(self._device, "in a group of ranks"),  # rank 0 explains it sooner, to the coordinator
         ):
             if self._commands and self._commands.group.rank:
                 ranks.serve(self._task, self._loader, self._device, self._commands)
@@ -85,12 +88,15 @@ class Worker:
         self._leave_by = self._leave_by or time.monotonic() + _LEAVE_S
 
     def _join_and_train(self, join_string: JoinString) -> None:
+        if self._options.device in (None, "auto") and self._device.type == "cpu":
+            gpu_advice.warn_if_unused()
         size = self._commands.group.size if self._commands else 1
         hello = m.Hello(self.name, secrets.randbits(63), describe_hardware(self._device, self._threads, size))
         self._client = SyncClient(join_string, self._timeouts, self._build, hello)
         with self._client as client, explaining_lost_ranks() if self._commands else nullcontext():
             try:
-                self._train(client)
+                with explaining_a_full_gpu(self._device, "for the model and its state"):
+                    self._train(client)
             finally:
                 if client.local:
                     client.local.runner.profile.report()
@@ -124,6 +130,14 @@ class Worker:
         except NonFiniteError as error:
             trainer.start_afresh()
             client.drop_lease(str(error))
+            return
+        except RedoLeaseError:
+            pass
+        else:
+            return
+        assert isinstance(trainer, LocalTrainer)
+        trainer.make_room_for_step()
+        client.drop_lease(None)
 
     def _build(self, plan: Plan) -> LocalTrainer | WorkerRanks:
         planned = PlannedTask(self._task, plan, self._loader)

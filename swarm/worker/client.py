@@ -126,10 +126,11 @@ class SyncClient(Generic[Local]):
         """Encode what the lease has taught, and send it. Raises NonFiniteError, which calls for `drop_lease`."""
         self._dispatch(sm.Encoded(*self._weight_sync().encode(work, summary)))
 
-    def drop_lease(self, reason: str) -> None:
-        """In place of either answer: give the lease back, and undo its steps."""
-        log.warning("dropped a lease: %s", reason)
-        self._dispatch(sm.TrainingFailed(reason))
+    def drop_lease(self, fault: str | None) -> None:
+        """In place of either answer: give the lease back, and undo its steps. The coordinator counts the faults."""
+        if fault:
+            log.warning("dropped a lease: %s", fault)
+        self._dispatch(sm.TrainingFailed(fault))
 
     def send_metrics(self, means: dict[str, float]) -> None:
         self._dealer.send(self._connection, m.Metrics(means))

@@ -42,9 +42,9 @@ class Encoded(NamedTuple):
 
 
 class TrainingFailed(NamedTuple):
-    """Answers Train or Encode."""
+    """Answers Train or Encode. Without a reason, neither the samples nor the worker are to blame."""
 
-    reason: str
+    reason: str | None
 
 
 class Diverged(NamedTuple):

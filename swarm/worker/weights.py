@@ -2,9 +2,9 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
-from typing import ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +16,10 @@ from swarm.errors import NonFiniteError
 from swarm.sync import frozen, serialize
 from swarm.sync.flat import FlatModel, named_tensors
 from swarm.sync.replica import Replica
-from swarm.sync.weight_codec import HostWeightCodec, open_weight_codec
+from swarm.sync.weight_codec import DeviceWeightCodec, HostWeightCodec, open_weight_codec, warn_of_host_codec
 from swarm.worker.state_machine import Encode
 
+T = TypeVar("T")
 Part = Literal["frozen", "weights", "buffers"]
 
 _GRADIENT_RESIDUAL_KEPT = 0.9  # from one gradient to the next
@@ -62,12 +63,11 @@ class WeightSync(ABC):
         self._plan, self.local = plan, local
         self.model = model = local.model
         self.frozen_digest = frozen.recall(plan, model.frozen)
-        on_host = bool(self._CODEC_READS.intersection(local.offload))
-        self.replica = Replica(model.weights, model.buffers(), pinned=on_host and model.device.type == "cuda")
+        self.replica = Replica(model.weights, model.buffers())
         self.first_stamp = Stamp(0, self.replica.digest())  # if the seed gave the run's weights, no snapshot is needed
         specs = plan.up_codec, plan.down_codec
         up, down = (Codec(CodecSpec.parse(spec), model.layout, threads=torch.get_num_threads()) for spec in specs)
-        make_codec = HostWeightCodec if on_host else open_weight_codec
+        make_codec = HostWeightCodec if self._wants_host_codec() else open_weight_codec
         self._codec = make_codec(model, self.replica, up, down, plan.residual_decay)
         self.buffers_need_reload = False
 
@@ -81,13 +81,13 @@ class WeightSync(ABC):
 
     def reset(self, unanswered: Payload | None) -> None:
         """Undo all work but a contribution that is still unanswered."""
-        self._reset(unanswered)
+        self._on_either_codec(lambda: self._reset(unanswered))
         self.buffers_need_reload = True
         self.local.note_replaced("weights")
 
     def apply(self, commit: Commit, payload: memoryview, own_contribution: Payload | None) -> None:
         with self.local.applying_commit():
-            self._apply(payload, commit.split, own_contribution)
+            self._on_either_codec(lambda: self._apply(payload, commit.split, own_contribution))
         self.buffers_need_reload = True
 
     def before_step(self) -> None:
@@ -95,14 +95,31 @@ class WeightSync(ABC):
         if self.buffers_need_reload:
             self.model.set_buffers(self.replica.buffers)
             self.local.note_replaced("buffers")
+        if isinstance(self._codec, DeviceWeightCodec) and self._wants_host_codec():  # the trainer needs the memory
+            self._codec = self._codec.on_host()
 
     def encode(self, work: Encode, summary: LeaseSummary) -> tuple[Contribution, bytes]:
-        encoded, buffers = self._encode(summary), serialize.dump(self.replica.changed(self.model.buffers()))
+        encoded = self._on_either_codec(lambda: self._encode(summary))
+        buffers = serialize.dump(self.replica.changed(self.model.buffers()))
         loss = summary.loss_sum / max(1, summary.loss_count)
         header = Contribution(
             work.lease, work.samples, summary.loss_count, loss, work.seconds, len(encoded), summary.loop
         )
         return header, b"".join((encoded, buffers))
+
+    def _wants_host_codec(self) -> bool:
+        return not self._CODEC_READS.isdisjoint(self.local.offload)
+
+    def _on_either_codec(self, work: Callable[[], T]) -> T:
+        """If the GPU has no room for the codec's buffers, the host's codec takes over for good."""
+        try:
+            return work()
+        except torch.OutOfMemoryError as error:
+            if not isinstance(self._codec, DeviceWeightCodec):
+                raise
+            warn_of_host_codec(error)
+            self._codec = self._codec.on_host()
+        return work()
 
     @abstractmethod
     def _reset(self, unanswered: Payload | None) -> None: ...

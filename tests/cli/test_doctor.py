@@ -60,14 +60,14 @@ def test_without_torch_it_says_so_and_still_reaches_the_coordinator(fleet, shell
 
 def test_alone_it_examines_this_machine_and_hints_at_what_is_slow(monkeypatch, capsys):
     monkeypatch.setattr("swarm.cli.doctor.backend", lambda: "numpy")
-    monkeypatch.setattr("swarm.cli.doctor._has_nvidia_driver", lambda: True)
+    monkeypatch.setattr("swarm.worker.gpu_advice._driver_vendor", lambda: "NVIDIA")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
     doctor(None, None, as_json=False)
     output = capsys.readouterr().out
     assert "no problem found" in output and "coordinator" not in output
-    assert "slow: install a C compiler" in output and "torch is a CPU build" in output
+    assert "slow: install swarm again" in output and "torch is a CPU build" in output
 
 
 def test_a_missing_file_or_join_string_is_a_mistake(tmp_path):

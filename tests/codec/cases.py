@@ -43,6 +43,8 @@ def assert_same_bits(actual, expected):
 
 @contextmanager
 def flushing(on=True):
+    import torch  # only here, so that the golden bytes can be checked on a system without it
+
     if on and not torch.set_flush_denormal(True):
         pytest.skip("this processor cannot flush denormals")
     try:

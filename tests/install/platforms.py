@@ -6,25 +6,34 @@ can run macOS's code, so that wheel is only read.
 
 import json
 import os
+import re
 import shutil
 import struct
 import subprocess
 import sys
 import tomllib
 import zipfile
+from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from swarm.codec.native import available_backends
-from tests.harness import FOREVER, metrics, until
+from csrc import toolchain
+from swarm.codec.native import LIBRARY, available_backends
+from tests.harness import metrics
 from tests.install.check import LIBRARIES, check_wheel, tracked_files
-from tests.processes import ROOT, TINY_GPT, Process
+from tests.processes import ROOT, TINY_GPT
 
 pytestmark = pytest.mark.timeout(1200)
 
 PINNED = ["--quiet", "--constraint", ROOT / "constraints.txt"]
 CODEC_NEEDS = ["cffi", "numpy", "msgspec", "pytest", "hypothesis"]
 BACKENDS = "from swarm.codec.native import *; print(*available_backends())"
+# Code in Rust, such as safetensors, imports this from a DLL of Windows 10 that Wine 8 lacks.
+PROCESS_PRNG = """
+unsigned char SystemFunction036(void *bytes, unsigned long count);
+__declspec(dllexport) int ProcessPrng(void *bytes, unsigned long long count) { return SystemFunction036(bytes, count); }
+"""
 
 
 def wheel(platform):
@@ -32,11 +41,15 @@ def wheel(platform):
     return found
 
 
-def output_of(*command, **options):
+def output_of(*command, status=0, **options):
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    done = subprocess.run(list(map(str, command)), errors="replace", **streams, **options)
-    assert done.returncode == 0, done.stdout
+    done = subprocess.run(list(map(str, command)), errors="replace", timeout=600, **streams, **options)
+    assert done.returncode == status, done.stdout
     return done.stdout.strip()
+
+
+def zig(platform):
+    return [ROOT / "build/tools/bin/python", *toolchain.zig_compiler(platform)[1:]]
 
 
 def fetch_python(folder, platform):
@@ -50,17 +63,31 @@ def install(site, platforms, *requirements):
     output_of(sys.executable, "-m", "pip", "install", *PINNED, *foreign, "--target", site, *requirements)
 
 
-def codec_tests(folder, python, *names, **options):
-    """Runs them on a copy, from which only the installed swarm can be imported. Returns the ids of those that pass."""
+def assert_golden(folder, python, backends, **options):
+    """The tests run on a copy, from which only the installed swarm can be imported."""
     shutil.copytree(ROOT / "tests/codec", folder / "tests/codec", ignore=shutil.ignore_patterns("__pycache__"))
-    files = [f"tests/codec/{name}.py" for name in names]
-    lines = output_of(*python, "-m", "pytest", "-rp", "--import-mode=importlib", *files, cwd=folder, **options)
-    return [line for line in lines.splitlines() if line.startswith("PASSED")]
-
-
-def assert_golden_on(passed, backends):
+    told = output_of(*python, "-m", "pytest", "-rp", "tests/codec/test_golden.py", cwd=folder, **options)
     for backend in backends:
-        assert sum("test_golden.py" in line and f"[{backend}" in line for line in passed) >= 13, backend
+        assert sum(line.startswith("PASSED") and f"[{backend}" in line for line in told.splitlines()) >= 13, backend
+
+
+@pytest.fixture(scope="module")
+def fuzzed(tmp_path_factory):
+    """Asserts that a wheel's library gives the fuzzer's 600 cases the bytes, floats and verdicts of gcc's build."""
+
+    def digest(compiler, library, name, *runner, **options):
+        program = library.with_name(name)
+        output_of(*compiler, "-O3", "-ffp-contract=off", ROOT / "csrc/fuzz/fuzz.c", library, "-lm", "-o", program)
+        return re.search(r"digest (\w+)", output_of(*runner, program, 0, 1, 600, **options))[1]
+
+    def check(platform, *runner, **options):
+        folder = tmp_path_factory.mktemp(platform)
+        with zipfile.ZipFile(wheel(platform)) as archive:
+            library = Path(archive.extract(f"swarm/codec/{LIBRARIES[platform][0]}", folder))
+        assert digest(zig(platform), library, "fuzz.exe", *runner, **options) == expected
+
+    expected = digest(["gcc"], Path(shutil.copy(LIBRARY, tmp_path_factory.mktemp("gcc"))), "fuzz")
+    return check
 
 
 @pytest.mark.parametrize("platform", LIBRARIES)
@@ -96,9 +123,9 @@ def linux_wheel(tmp_path):
     return environment
 
 
-def test_linux_gives_the_golden_bytes(tmp_path, linux_wheel):
-    passed = codec_tests(tmp_path, [sys.executable], "test_golden", "test_reference", "test_fused", env=linux_wheel)
-    assert_golden_on(passed, available_backends())
+def test_linux_gives_the_golden_bytes(tmp_path, linux_wheel, fuzzed):
+    assert_golden(tmp_path, [sys.executable], available_backends(), env=linux_wheel)
+    fuzzed("manylinux_2_17_x86_64")
 
 
 @pytest.mark.parametrize(
@@ -110,29 +137,19 @@ def test_an_older_processor_gets_only_what_it_can_run(tmp_path, linux_wheel, pro
     assert found.splitlines()[-1] == f"{expected} numpy"
 
 
-def test_arm_gives_the_golden_bytes(tmp_path):
+def test_arm_gives_the_golden_bytes(tmp_path, fuzzed):
     fetch_python(prefix := tmp_path / "python", "linux-aarch64")
     site, platforms = prefix / "lib/python3.11/site-packages", ["manylinux_2_28_aarch64", "manylinux_2_17_aarch64"]
     install(site, [*platforms, "manylinux2014_aarch64"], *CODEC_NEEDS)
     install(site, platforms, "--no-deps", wheel("manylinux_2_17_aarch64"))
-    python = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", prefix / "bin/python3.11"]
-    assert_golden_on(codec_tests(tmp_path, python, "test_golden"), ["neon", "scalar"])
+    qemu = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
+    assert_golden(tmp_path, [*qemu, prefix / "bin/python3.11"], ["neon", "scalar"])
+    fuzzed("manylinux_2_17_aarch64", *qemu)
 
 
-class Wine:
-    def __init__(self, folder):
-        self.python = ["wine", str(folder / "python/python.exe")]
-        # Wine's own C runtime lacks functions that numpy calls, so Microsoft's is used, which came with Python.
-        overrides = "ucrtbase=n,b;mscoree=;mshtml="
-        self.environment = os.environ | {
-            "WINEPREFIX": str(folder / "prefix"),
-            "WINEDEBUG": "-all",
-            "WINEDLLOVERRIDES": overrides,
-        }
-
-    def swarm(self, shell, *arguments):
-        log = shell.folder / f"wine-{arguments[0]}.log"
-        return Process([*self.python, "-m", "swarm", *map(str, arguments)], log, shell.folder, self.environment)
+class Wine(NamedTuple):
+    python: list
+    environment: dict
 
 
 @pytest.fixture(scope="module")
@@ -146,27 +163,42 @@ def wine(tmp_path_factory):
     site = folder / "python/Lib/site-packages"
     install(site, ["win_amd64"], *needs, *of_torch, *CODEC_NEEDS, "colorama")
     install(site, ["win_amd64"], "--no-deps", "torch", wheel("win_amd64"))
-    yield (made := Wine(folder))
+    (folder / "random.c").write_text(PROCESS_PRNG)
+    stand_in = ["-O3", "-shared", folder / "random.c", "-ladvapi32", "-o", folder / "python/bcryptprimitives.dll"]
+    output_of(*zig("win_amd64"), *stand_in)
+    settings = {
+        "WINEPREFIX": str(folder / "prefix"),
+        "WINEDEBUG": "-all",
+        # Wine's C runtime lacks functions that numpy calls, so Microsoft's is used, which came with Python. Wine is
+        # not to download its .NET or its browser.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree=;mshtml=",
+        "KMP_AFFINITY": "disabled",  # torch's OpenMP would ask for NUMA nodes, which Wine does not answer
+    }
+    yield (made := Wine(["wine", folder / "python/python.exe"], os.environ | settings))
     subprocess.run(["wineserver", "--kill"], env=made.environment)  # the server of this prefix, and its processes
     subprocess.run(["wineserver", "--wait"], env=made.environment)
     shutil.rmtree(folder)
 
 
-def test_windows_gives_the_golden_bytes(tmp_path, wine):
-    names = "test_golden", "test_reference", "test_fused", "test_damage"
-    assert_golden_on(codec_tests(tmp_path, wine.python, *names, env=wine.environment), available_backends())
+def test_windows_gives_the_golden_bytes(tmp_path, wine, fuzzed):
+    assert_golden(tmp_path, wine.python, available_backends(), env=wine.environment)
+    fuzzed("win_amd64", "wine", env=wine.environment)
 
 
 def test_a_worker_on_windows_trains_with_a_coordinator_on_linux(shell, wine):
     """The worker compares its replica's digest with the coordinator's at every commit, and says if they differ."""
-    coordinator = shell.coordinator(steps=FOREVER, **TINY_GPT)
-    worker = wine.swarm(shell, "worker", "run/join.txt")
-    until(lambda: worker.poll() is not None or len(metrics(shell.run_dir)) >= 50, "50 rounds")
-    shell.swarm("stop", shell.run_dir).ends()
+    coordinator = shell.coordinator(steps=200, **TINY_GPT)
+    told = output_of(*wine.python, "-m", "swarm", "worker", "run/join.txt", cwd=shell.folder, env=wine.environment)
     coordinator.ends()
-    assert "warning" not in worker.ends()
+    assert "1600 samples credited" in told and "warning" not in told
     (status,) = json.loads((shell.run_dir / "status.json").read_text())["workers"]
     assert (status["hardware"]["description"], status["refused"]) == ("AMD64 CPU", 0)
     assert status["hardware"]["simd"] == available_backends()[0]
     first, *_, last = metrics(shell.run_dir)
     assert last["loss"] < 0.7 * first["loss"]
+
+
+def test_a_group_of_ranks_is_refused_on_windows(tmp_path, wine):
+    command = [*wine.python, "-m", "swarm", "worker", "join.txt", "--device=cpu,cpu"]
+    told = output_of(*command, status=2, cwd=tmp_path, env=wine.environment)
+    assert told.splitlines()[-1].startswith("error: a worker cannot have several ranks on Windows")

@@ -15,6 +15,7 @@ from swarm.optim.inner import InnerOptimizer, LowMemoryOptimizer
 from swarm.options import Options
 from swarm.recipes.forward import seeded_model
 from swarm.storage import tensors
+from swarm.sync.flat import FlatModel
 from tests import tasks
 from tests.trainer.passes import assert_near
 
@@ -26,6 +27,8 @@ BF16 = {"moment1_dtype": "bf16", "moment2_dtype": "bf16"}
 def small_chunks(monkeypatch):
     for name in ("_CPU_CHUNK", "_DEVICE_CHUNK"):
         monkeypatch.setattr(f"swarm.optim.gradient.{name}", 200)
+    monkeypatch.setattr("swarm.sync.pinned._LARGEST_PIECE", 512)  # so that a chunk crosses from one piece to the next
+    monkeypatch.setattr("swarm.sync.pinned._SMALLEST_PIECE", 16)
 
 
 @pytest.mark.parametrize("value", [1.0001, -1.002, 1.00390625, 1.0077, 3e-30, -65432.1, 1.99999])
@@ -123,9 +126,8 @@ def test_each_moment_has_its_own_dtype_and_place(where):
         (torch.float32, where.type),
         (torch.bfloat16, where.type),
     ]
-    for moment in Stepper(where, {"offload": "optimizer"}).optimizer.state()["moments"]:
-        assert moment.is_cpu
-        assert where.type == "cpu" or moment.is_pinned()
+    for moment in Stepper(where, {"offload": "optimizer"}).optimizer._moments:
+        assert all(piece.is_cpu and (where.type == "cpu" or piece.is_pinned()) for piece in moment.values.pieces)
 
 
 def test_steps_after_loading_a_state_are_bit_identical(where, tmp_path):
@@ -166,7 +168,7 @@ def test_the_norm_the_clipping_and_the_step_never_wait_for_the_device(where, mon
     if where.type == "cpu":
         where = torch.device("meta")
         monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *given: None)
-    model, settings = seeded_model(TASK, 0, where), schedule.resolve(swarm.Config(), steps=10)
+    model, settings = FlatModel(tasks.mlp().to(where), where), schedule.resolve(swarm.Config(), steps=10)
     if is_low_memory:
         gradient = FlatGradient(
             model, OffloadedVector.zeros(model.layout.size, where, "bf16", rounder, where.type == "cuda")

@@ -11,7 +11,6 @@ from torch import nn
 import swarm
 from swarm.cli.parser import build_parser
 from swarm.options import Options
-from swarm.trainer import hardware
 from swarm.worker.weights import WeightSync
 from tests import hf, reference, tasks
 from tests.harness import FOREVER, PATIENCE_S, metrics, until
@@ -151,7 +150,7 @@ def test_options_that_do_not_apply_are_named_and_the_rest_kept(fleet, made, capl
     ("task", "settings", "expected"), [(None, {}, "bf16"), (None, EXACT, "fp32"), ("own", {}, "fp32")]
 )
 def test_auto_precision_spares_exact_runs_and_the_users_own_code(fleet, made, monkeypatch, task, settings, expected):
-    monkeypatch.setattr(hardware, "fast_precision", lambda device: "bf16")
+    monkeypatch.setattr("swarm.trainer.precision.fast_precision", lambda device: "bf16")
     what = {} if task else TINY_GPT | {"validation_fraction": 0}
     run(fleet, "cpu", [{}], task and tasks.regression(), steps=1, **what | settings)
     assert made[0].options.precision == expected
@@ -187,7 +186,9 @@ def test_options_survive_the_command_line():
     [
         ({"recompute": ["block", "all"]}, "--recompute cannot be 'all': choose among swiglu, norm, ffn"),
         ({"offload": "weights"}, "--offload cannot be 'weights': choose among replica, optimizer"),
-        ({"precision": "fp8"}, "--precision cannot be 'fp8': choose auto or fp32 or bf16 or fp16"),
+        ({"precision": "fp4"}, "--precision cannot be 'fp4': choose auto or fp32 or tf32 or bf16 or fp16 or fp8"),
+        ({"memory_fraction": 80}, "--memory-fraction cannot be 80: expected float <= 1"),
+        ({"reduce": "ring"}, "--reduce cannot be 'ring': choose reduce-scatter or all-to-all"),
         ({"moment2_dtype": "fp16"}, "--moment2-dtype cannot be 'fp16': choose fp32 or bf16"),
         ({"head_chunks": 0}, "--head-chunks cannot be 0"),
     ],

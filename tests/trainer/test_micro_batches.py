@@ -9,7 +9,6 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from swarm.options import Options
-from swarm.trainer import hardware
 from swarm.trainer.blocks import BlockWrapper
 from tests.trainer.passes import (
     CONTEXT,
@@ -145,13 +144,6 @@ def test_in_bf16_frozen_matrices_take_half_the_memory_and_still_match_the_runs()
     kept_wide = {name.rsplit(".", 2)[1] for name, each in narrow.frozen.items() if each.dtype == torch.float32}
     assert kept_wide == {"embed_tokens", "input_layernorm", "post_attention_layernorm", "norm"}
     assert {each.dtype for each in narrow.trained.values()} == {torch.float32}
-
-
-@pytest.mark.parametrize(("major", "expected"), [(6, "fp32"), (7, "fp16"), (8, "bf16"), (12, "bf16")])
-def test_auto_precision_follows_the_gpu(monkeypatch, major, expected):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    assert hardware.fast_precision(torch.device("cuda")) == expected
-    assert Passes(RECIPES["gpt"], precision="auto").options.precision == "fp32"
 
 
 class RunningMean(nn.Module):

@@ -26,6 +26,7 @@ from swarm.options import short_repr
 Reward = Callable[[Any, Any], Any]
 
 LARGEST_TOKEN = 2**63 - 1  # that a tensor of ids can hold
+_TOKENS_PER_WAIT = 8
 _CACHE_NAMES = ("cache", "past_key_values")  # in newer and older releases of transformers
 _FORMS = "token ids, text, a list of messages, or a dict with one of them under 'prompt'"
 
@@ -59,29 +60,42 @@ class Rollouts:
 def sample(
     model: nn.Module, prompts: list[list[int]], group_size: int, length: int, ends: Collection[int], temperature: float
 ) -> Rollouts:
-    """Draws completions of up to `length` tokens. A prompt is read once for its group, and finished rows drop out."""
+    """Draws completions of up to `length` tokens. A prompt is read once for its group, and finished rows drop out.
+
+    To learn which rows have finished, the host must wait for a GPU, so there it asks only every few tokens. Until then
+    a finished row goes on, and what it draws is masked.
+    """
     _check_prompts_fit(model, prompts, length)
     device = next(model.parameters()).device
-    given = [torch.tensor(prompt, device=device) for prompt in prompts]
-    groups = torch.arange(len(prompts), device=device).repeat_interleave(group_size)
+    given, ask_every = [torch.tensor(prompt) for prompt in prompts], 1 if device.type == "cpu" else _TOKENS_PER_WAIT
+    groups = torch.arange(len(prompts) * group_size, device=device) // group_size
     starts = groups.new_tensor([len(prompt) for prompt in prompts])[groups]
-    tokens = nn.functional.pad(pad_sequence(given, batch_first=True), (0, length))[groups]
+    tokens = nn.functional.pad(pad_sequence(given, batch_first=True), (0, length)).to(device)[groups]
     mask = torch.zeros(len(groups), length, dtype=torch.bool, device=device)
     log_probs = torch.zeros_like(mask, dtype=torch.float32)
-    decoder = _CachedDecoder(model, given, name) if (name := _cache_name(model)) else _PlainDecoder(model, given)
+    name = _cache_name(model)
+    decoder = _CachedDecoder(model, given, device, name) if name else _PlainDecoder(model, given, device)
     rows, stops = torch.arange(len(groups), device=device), groups.new_tensor(list(ends))
-    sources = groups  # for each unfinished row, its row in the decoder
+    is_open = torch.ones_like(rows, dtype=torch.bool)  # for each of `rows`: whether it has yet to draw an end token
+    sources: Tensor | None = groups  # for each of `rows`, its row in the decoder, unless that is the same
     for step in range(length):
-        drawn, log_probs[rows, step] = _draw(decoder.next_logits()[sources], temperature)
-        tokens[rows, starts[rows] + step], mask[rows, step] = drawn, True
-        unfinished = torch.isin(drawn, stops, invert=True)
-        if step == length - 1 or not unfinished.any():
+        logits = decoder.next_logits()
+        drawn, log_prob = _draw(logits if sources is None else logits[sources], temperature)
+        tokens[rows, starts[rows] + step], mask[rows, step] = drawn * is_open, is_open
+        log_probs[rows, step] = log_prob.masked_fill(~is_open, 0)
+        is_open = is_open & (drawn[:, None] != stops).all(1)
+        if step == length - 1:
             break
-        decoder.extend(sources[unfinished], drawn[unfinished])
-        rows = rows[unfinished]
-        sources = torch.arange(len(rows), device=device)
-    width = int((starts + mask.sum(1)).max())
-    return Rollouts(tokens[:, :width], starts, mask[:, : step + 1], log_probs[:, : step + 1])
+        if ends and (step + 1) % ask_every == 0 and len(kept := is_open.nonzero()[:, 0]) < len(rows):
+            if not len(kept):
+                break
+            sources = kept if sources is None else sources[kept]
+            rows, is_open, drawn = rows[kept], is_open[kept], drawn[kept]
+        decoder.extend(sources, drawn)
+        sources = None
+    lengths = mask.sum(1)
+    width, longest = torch.stack([(starts + lengths).max(), lengths.max()]).tolist()
+    return Rollouts(tokens[:, :width], starts, mask[:, :longest], log_probs[:, :longest])
 
 
 def score(model: nn.Module, rollouts: Rollouts, temperature: float) -> Tensor:
@@ -189,29 +203,33 @@ def own_end_tokens(model: nn.Module) -> list[int]:
 class _PlainDecoder:
     """Runs the model over every whole row for each new token."""
 
-    def __init__(self, model: nn.Module, prompts: list[Tensor]) -> None:
-        self._model, self._tokens = model, pad_sequence(prompts, batch_first=True)
-        self._lengths = self._tokens.new_tensor([len(prompt) for prompt in prompts])
+    def __init__(self, model: nn.Module, prompts: list[Tensor], device: torch.device) -> None:
+        self._model, self._tokens = model, pad_sequence(prompts, batch_first=True).to(device)
+        lengths = [len(prompt) for prompt in prompts]
+        self._lengths, self._shortest, self._longest = self._tokens.new_tensor(lengths), min(lengths), max(lengths)
 
     def next_logits(self) -> Tensor:
-        shortest, longest = map(int, self._lengths.aminmax())
-        logits = _logits(self._model, self._tokens[:, :longest], shortest - 1)
-        return logits[torch.arange(len(logits), device=logits.device), self._lengths - shortest]
+        logits = _logits(self._model, self._tokens[:, : self._longest], self._shortest - 1)
+        return logits[torch.arange(len(logits), device=logits.device), self._lengths - self._shortest]
 
-    def extend(self, kept: Tensor, tokens: Tensor) -> None:
-        """Go on with these rows, which may repeat, and add a token to each."""
-        lengths = self._lengths[kept]
-        self._tokens = nn.functional.pad(self._tokens[kept], (0, 1)).scatter(1, lengths[:, None], tokens[:, None])
-        self._lengths = lengths + 1
+    def extend(self, kept: Tensor | None, tokens: Tensor) -> None:
+        """Go on with these rows, which may repeat, or with all, and add a token to each."""
+        if kept is not None:
+            self._tokens, self._lengths = self._tokens[kept], self._lengths[kept]
+            self._shortest, self._longest = torch.stack(self._lengths.aminmax()).tolist()
+        self._tokens = nn.functional.pad(self._tokens, (0, 1)).scatter(1, self._lengths[:, None], tokens[:, None])
+        self._lengths, self._shortest, self._longest = self._lengths + 1, self._shortest + 1, self._longest + 1
 
 
 class _CachedDecoder:
     """Decodes a model of transformers with its KV cache, so that it reads each token once."""
 
-    def __init__(self, model: nn.Module, prompts: list[Tensor], cache_name: str) -> None:
+    def __init__(self, model: nn.Module, prompts: list[Tensor], device: torch.device, cache_name: str) -> None:
         self._model, self._cache_name, self._options = model, cache_name, _last_logits_only(model, 1)
-        self._unread = pad_sequence(prompts, batch_first=True, padding_side="left")
-        self._mask = pad_sequence([torch.ones_like(each) for each in prompts], batch_first=True, padding_side="left")
+        self._unread, self._mask = (
+            pad_sequence(rows, batch_first=True, padding_side="left").to(device)
+            for rows in (prompts, [torch.ones_like(each) for each in prompts])
+        )
         self._cache: Any = None
 
     def next_logits(self) -> Tensor:
@@ -227,13 +245,11 @@ class _CachedDecoder:
         logits: Tensor = output.logits[:, -1]
         return logits
 
-    def extend(self, kept: Tensor, tokens: Tensor) -> None:
-        if not kept.equal(torch.arange(len(self._mask), device=kept.device)):  # which would copy it for nothing
+    def extend(self, kept: Tensor | None, tokens: Tensor) -> None:
+        if kept is not None:
             self._cache.reorder_cache(kept)
-        self._unread, self._mask = (
-            tokens[:, None],
-            nn.functional.pad(self._mask[kept], (0, 1), value=1),
-        )
+            self._mask = self._mask[kept]
+        self._unread, self._mask = tokens[:, None], nn.functional.pad(self._mask, (0, 1), value=1)
 
 
 def _draw(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -39,9 +39,18 @@ def text_task(spec: TextSpec, data: Dataset = (), validation: Dataset | None = N
         model = partial(Llama, spec.llama)
     else:
         model = partial(GPT, spec.vocabulary, spec.layers, spec.heads, spec.width, spec.context)
-    # Conversations are padded at the end, where no earlier token of a causal model sees the padding.
-    collate = partial(pad_sequence, batch_first=True, padding_value=~0) if spec.conversations else None
-    return Task(model, data, TokenLoss(spec), validation, collate)
+    return Task(model, data, TokenLoss(spec), validation, _pad if spec.conversations else None)
+
+
+class PaddedConversations(NamedTuple):
+    tokens: Tensor
+    targets: int  # counted on the host, which would otherwise have to wait for a GPU to learn it
+
+
+def _pad(samples: list[Tensor]) -> PaddedConversations:
+    """At the end, where no earlier token of a causal model sees the padding."""
+    tokens = pad_sequence(samples, batch_first=True, padding_value=~0)
+    return PaddedConversations(tokens, int((tokens[:, 1:] >= 0).sum()))
 
 
 def perplexity(loss: float | None) -> float | None:
@@ -65,13 +74,12 @@ class TokenLoss:
     def __init__(self, spec: TextSpec, chunks: int = 1) -> None:
         self._spec, self._chunks = spec, chunks
 
-    def __call__(self, model: nn.Module, batch: Tensor) -> tuple[Tensor, int | Tensor]:
-        tokens, targets = batch[:, :-1], batch[:, 1:]
-        count: int | Tensor = targets.numel()
-        mask = None
+    def __call__(self, model: nn.Module, batch: Tensor | PaddedConversations) -> tuple[Tensor, int]:
+        rows, count = (batch, batch[:, 1:].numel()) if isinstance(batch, Tensor) else batch
+        tokens, targets, mask = rows[:, :-1], rows[:, 1:], None
         if self._spec.conversations:
             is_target = targets >= 0
-            tokens, count = torch.where(tokens < 0, ~tokens, tokens), is_target.sum()
+            tokens = torch.where(tokens < 0, ~tokens, tokens)
             targets = targets.masked_fill(~is_target, _IGNORED)
             mask = is_target.flip(1).cumsum(1).flip(1) > 0  # a sample ends on a target; the rest is padding
         targets = targets.flatten()
