@@ -116,9 +116,7 @@ class FakeGpu:
     def _check_and_count(self, name, arguments, keywords):
         tensors = [each for each in tree_leaves((arguments, keywords)) if torch.is_tensor(each)]
         if name not in _INDEXING and any(each.is_cpu and each.dim() for each in tensors):
-            raise RuntimeError(
-                f"Expected all tensors to be on the same device, but found {self.device} and cpu: {name}"
-            )
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {name} got one on the CPU")
         if (generator := keywords.get("generator")) and generator.device.type != self.card.kind:
             raise RuntimeError(f"Expected a '{self.card.kind}' device type for generator")
         if name.startswith("_scaled_mm") and any(size % 16 for size in arguments[1].shape):

@@ -143,6 +143,8 @@ def train(gpu, job, settings=None, before_step=None, **options):
     report, warnings, real_train = Report(), collect_warnings(), LocalTrainer.train
 
     def counting(trainer, *arguments):
+        if gpu and not report.waits:  # from the first step on
+            gpu.bytes_crossed, gpu.products = 0, set()
         if before_step:
             before_step(gpu, len(report.waits))
         waits, launches = (Counter(gpu.waits), gpu.launches.total()) if gpu else (None, 0)

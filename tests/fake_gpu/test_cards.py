@@ -69,11 +69,9 @@ def examine(gpu, driver=None):
 
 def test_the_doctor_tries_the_cuda_codec(on):
     assert on(RTX_4070, examine) == (RTX_4070.name, True, [])
-    assert on(RTX_4070, examine, "libabsent.so")[1:] == (
+    assert on(RTX_4070, examine, "no.so")[1:] == (
         False,
-        [
-            "the codec will run on the CPU, which is slower: cannot load libabsent.so, which comes with the NVIDIA driver"
-        ],
+        ["the codec will run on the CPU, which is slower: cannot load no.so, which comes with the NVIDIA driver"],
     )
     assert on(RX_6700, examine)[1:] == (
         False,

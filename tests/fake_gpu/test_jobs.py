@@ -35,10 +35,10 @@ def own_waits(step, card):
 @pytest.mark.parametrize("card", [CUDA, MPS], ids=["cuda", "mps"])
 @pytest.mark.parametrize("job", PEAKS)
 def test_a_job_learns_as_on_the_cpu_and_waits_once_a_step(on, job, card):
-    expected, found = on(None, jobs.train, job), on(card, jobs.train, job)
+    options = {"micro_batch": 12} if job == "task" else {}  # for BatchNorm to see the same batches
+    expected, found = (on(each, jobs.train, job, **options) for each in (None, card))
     assert (found.error, found.warnings) == (None, [])
-    # BatchNorm sees other micro-batches in the first step.
-    assert found.losses == pytest.approx(expected.losses, rel=0.1 if job == "task" else 0.005)
+    assert found.losses == pytest.approx(expected.losses, rel=0.005)
     assert found.losses[-1] < 0.9 * found.losses[0]
     assert [own_waits(step, card) for step in found.waits[-8:]] == [READING_THE_LOSS] * 8
     assert 3 * 4 * found.parameters < found.peak < 1e6 * PEAKS[job][card is MPS]
@@ -101,7 +101,5 @@ def test_only_encoded_bytes_cross_to_the_host_unless_the_gpu_is_amds(on):
     amd = Card(name="AMD Radeon RX 7800 XT", capability=(11, 0), amd_architecture="gfx1101")
     ours, theirs = (on(card, jobs.train, jobs.wide, codecs) for card in (CUDA, amd))
     assert ours.warnings == theirs.warnings == []
-    copies = [each.bytes_crossed / (4 * each.parameters) for each in (ours, theirs)]
-    assert (
-        copies[0] < 4 and copies[1] > 12
-    )  # the first weights go up, come down as the replica, and go up as its mirror
+    copies_a_round = [each.bytes_crossed / (4 * each.parameters) / len(each.losses) for each in (ours, theirs)]
+    assert copies_a_round[0] < 0.2 and copies_a_round[1] >= 2

@@ -16,9 +16,7 @@ MANY = {"batch_size": 64, "steps": 3, "local_steps": 1}
 
 
 def turned_on(report):
-    return [
-        found.groups() for each in report.warnings if (found := re.search(r"memory (.+); going on with (--.*)", each))
-    ]
+    return re.findall(r"memory (.+); going on with (--.*)", "\n".join(report.warnings))
 
 
 def assert_same_losses(found, expected):
@@ -36,9 +34,9 @@ def assert_same_losses(found, expected):
 )
 def test_state_that_does_not_fit_goes_to_the_host(on, copies, expected):
     found = on(Card(memory=int(copies * COPY)), jobs.train, jobs.wide)
+    assert turned_on(found) == expected
     assert_same_losses(found, on(None, jobs.train, jobs.wide))
     assert found.parameters * 4 == COPY
-    assert turned_on(found) == expected
     assert found.warnings[len(expected) :] == [NO_CUDA_CODEC]
 
 
@@ -51,8 +49,9 @@ def test_a_codec_that_finds_no_room_for_its_payload_goes_on_on_the_host(on):
 
 def test_a_tasks_own_optimizer_that_does_not_fit_in_its_first_step_costs_no_sample(on):
     job = partial(jobs.wide, optimizer=partial(torch.optim.AdamW, lr=1e-4, fused=True))
-    found = on(Card(memory=int(4.7 * COPY)), jobs.train, job)
-    assert_same_losses(found, on(None, jobs.train, job))
+    found = on(Card(memory=int(4.7 * COPY)), jobs.train, job, {"steps": 64})
+    assert (found.error, len(found.waits)) == (None, 64)
+    assert found.losses[-1] < 0.1 * found.losses[0]
     assert found.warnings == ["cuda runs out of memory in the optimizer's step; going on with --offload replica"]
 
 

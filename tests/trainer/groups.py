@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 import swarm
+from swarm.parallel.all_to_all import AllToAllReduce
 from swarm.trainer import hardware
 from tests import tasks
 from tests.harness import PATIENCE_S
@@ -74,6 +75,17 @@ def troubled(fault):
 
 def reaching_in():
     return stack(loss=lambda model, batch: model.blocks[0][0](model.embedding(batch[0])).mean())
+
+
+def without_reduce_scatter():
+    """It fails unless FSDP has been given the all-to-all reduction."""
+
+    def loss(model, batch):
+        if torch.distributed.is_initialized():
+            assert type(model.blocks[0]._get_fsdp_state()._fsdp_param_group._reduce_scatter_comm) is AllToAllReduce
+        return tasks.counted_loss(model, batch)
+
+    return stack(loss=loss)
 
 
 def buggy():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -328,3 +329,28 @@ def test_a_group_follows_a_trainable_block_that_is_frozen_for_a_time(fleet, pair
     train(fleet, pair, make_task, settings, parallel=parallel)
     fleet.train(make_task(), 1, run_dir=tmp_path / "plain", **settings)
     torch.testing.assert_close(final_weights(fleet.run_dir), final_weights(tmp_path / "plain"), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["gradient", "delta"])
+def test_an_all_to_all_reduction_gives_the_gradients_of_one_process(fleet, pair, mode):
+    settings = (EXACT if mode == "gradient" else ALONE) | {"steps": 12, "batch_size": 7}
+    train(fleet, pair, groups.without_reduce_scatter, settings, parallel="fsdp", reduce="all-to-all", micro_batch=2)
+    assert_equals_one_process(groups.stack(), fleet.config)
+
+
+def test_fsdp_quantises_the_weights_that_it_has_gathered(fleet, pair, tmp_path):
+    settings = ALONE | TINY_GPT | {"model": "llama", "steps": 8, "lr": 3e-3, "validation_fraction": 0}
+    for precision in ("fp8", "fp32"):
+        train(fleet, pair, None, settings | {"run_dir": tmp_path / precision}, parallel="fsdp", precision=precision)
+    found, expected = ([line["loss"] for line in metrics(tmp_path / each)] for each in ("fp8", "fp32"))
+    assert found == pytest.approx(expected, rel=0.01) and found != expected
+
+
+def test_windows_is_told_to_start_a_worker_for_each_gpu(monkeypatch):
+    monkeypatch.setattr("swarm.trainer.hardware.sys", SimpleNamespace(platform="win32"))
+    with pytest.raises(swarm.UsageError, match="several ranks on Windows, where torch has no NCCL: start a worker"):
+        swarm.Worker("join.txt", device="cuda:0,cuda:1")
+    for name, value in {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "LOCAL_RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(swarm.UsageError, match="several ranks on Windows"):
+        swarm.Worker("join.txt")

@@ -134,10 +134,13 @@ def test_one_kind_of_16_bits_does_not_mix_with_the_other(fleet):
 
 def test_options_that_do_not_apply_are_named_and_the_rest_kept(fleet, made, caplog):
     options = {"recompute": ["ffn", "norm"], "head_chunks": 2, "attention_chunks": 2, "offload": "replica"} | LEAN
+    options |= {"reduce": "all-to-all", "memory_fraction": 0.5}
     run(fleet, "cpu", [options], tasks.regression(), steps=4, mode="gradient")
     assert re.findall(r"ignoring (.*?):", caplog.text) == [
         "--recompute norm ffn",
         "--attention-chunks 2",
+        "--reduce all-to-all",
+        "--memory-fraction 0.5",
         "--head-chunks 2",
         "--offload replica",
         "--moment1-dtype bf16",
