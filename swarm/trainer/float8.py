@@ -2,7 +2,7 @@
 
 This is torchao's tensorwise recipe: each operand is scaled by its largest magnitude, and is e4m3, or e5m2 if it is a
 gradient. torchao's own layer would quantise its weight twice in every pass, and compute a gradient for a frozen one.
-Here a weight is quantised once a step, and backward keeps the 8-bit input. Only each layer's `forward` is replaced.
+Here a weight is quantised once a step, and backward keeps the 8-bit input. Tensors keep their names.
 """
 
 import logging
@@ -43,7 +43,7 @@ class Float8Layers:
         self._layers = _suitable_layers(module)
         self._keeps_weights, self._is_stale = keeps_weights, True
         for layer in self._layers:
-            layer.forward = partial(self._forward, layer)  # type: ignore[method-assign]
+            layer.__class__, vars(layer)["float8_config"] = _Float8Linear, self._config
         if not self._layers:
             log.warning("computing in bf16: fp8 needs nn.Linear layers whose sizes are multiples of %d", _MULTIPLE)
 
@@ -59,15 +59,21 @@ class Float8Layers:
                 kept.copy_(new)
         self._is_stale = False
 
-    def _forward(self, layer: nn.Linear, inputs: Tensor) -> Tensor:
-        kept: Any = getattr(layer, "float8_weight", None)
-        weight = kept or _quantise(layer.weight.detach(), GemmInputRole.WEIGHT, self._config)
-        rows = inputs.to(torch.bfloat16).reshape(-1, layer.in_features)
-        if not len(rows):  # an expert that got no token; nothing has a largest magnitude
-            return nn.functional.linear(inputs, layer.weight, layer.bias)
-        outputs: Tensor = _Product.apply(rows, layer.weight, *weight, self._config)  # type: ignore[no-untyped-call]
-        outputs = outputs.view(*inputs.shape[:-1], layer.out_features)
-        return outputs if layer.bias is None else outputs + layer.bias.to(outputs.dtype)
+
+class _Float8Linear(nn.Linear):
+    """A layer is given this class. With a `forward` of its own in each layer, every block would be compiled again."""
+
+    float8_config: Any
+    float8_weight: _Quantised | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.numel():  # an expert that got no token, and so has no largest magnitude
+            return super().forward(input)
+        weight = self.float8_weight or _quantise(self.weight.detach(), GemmInputRole.WEIGHT, self.float8_config)
+        rows = input.to(torch.bfloat16).reshape(-1, self.in_features)
+        outputs: Tensor = _Product.apply(rows, self.weight, *weight, self.float8_config)  # type: ignore[no-untyped-call]
+        outputs = outputs.view(*input.shape[:-1], self.out_features)
+        return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 
 
 class _Product(torch.autograd.Function):

@@ -88,7 +88,7 @@ def test_it_learns_as_fp32_does(fleet, tmp_path):
         fleet.add(None, precision=precision).result(PATIENCE_S)
         fleet.finish()
     expected, found = ([line["loss"] for line in metrics(tmp_path / each)] for each in ("fp32", "fp8"))
-    assert found[-1] < 0.65 * found[0]
+    assert found[-1] < found[0] - 1
     assert sum(found[-5:]) == pytest.approx(sum(expected[-5:]), rel=0.02) and found != expected
 
 
