@@ -1,7 +1,7 @@
 """`make platforms`: the wheels of `make wheels`, each on the nearest thing to its system that runs on x86-64 Linux.
 
-Windows' Python runs under Wine, and ARM's under qemu. Both are conda-forge's, and micromamba fetches them. Nothing here
-can run macOS's code, so that wheel is only read.
+Windows' Python runs under Wine, and ARM's under qemu. Both are conda-forge's, and micromamba fetches them. The library
+for macOS is loaded by hand into ARM's.
 """
 
 import json
@@ -21,6 +21,7 @@ import pytest
 from csrc import toolchain
 from swarm.codec.native import LIBRARY, available_backends
 from tests.harness import metrics
+from tests.install import macos_library
 from tests.install.check import LIBRARIES, check_wheel, tracked_files
 from tests.processes import ROOT, TINY_GPT
 
@@ -28,6 +29,7 @@ pytestmark = pytest.mark.timeout(1200)
 
 PINNED = ["--quiet", "--constraint", ROOT / "constraints.txt"]
 CODEC_NEEDS = ["cffi", "numpy", "msgspec", "pytest", "hypothesis"]
+QEMU_ARM = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"]
 BACKENDS = "from swarm.codec.native import *; print(*available_backends())"
 # Code in Rust, such as safetensors, imports this from a DLL of Windows 10 that Wine 8 lacks.
 PROCESS_PRNG = """
@@ -69,6 +71,7 @@ def assert_golden(folder, python, backends, **options):
     told = output_of(*python, "-m", "pytest", "-rp", "tests/codec/test_golden.py", cwd=folder, **options)
     for backend in backends:
         assert sum(line.startswith("PASSED") and f"[{backend}" in line for line in told.splitlines()) >= 13, backend
+    return told
 
 
 @pytest.fixture(scope="module")
@@ -100,16 +103,10 @@ def test_the_library_for_macos_is_signed_and_needs_only_the_system():
     arm64, load_dylib, code_signature = 0x0100000C, 0xC, 0x1D
     with zipfile.ZipFile(wheel("macosx_11_0_arm64")) as archive:
         library = archive.read("swarm/codec/libswarm.dylib")
-    magic, processor, _, _, count = struct.unpack_from("<5I", library)
-    assert (magic, processor) == (0xFEEDFACF, arm64)
-    commands, at = [], 32
-    for _ in range(count):
-        kind, size = struct.unpack_from("<2I", library, at)
-        commands.append((kind, library[at + 24 : at + size].rstrip(b"\0")))
-        at += size
+    assert struct.unpack_from("<2I", library) == (0xFEEDFACF, arm64)
+    commands = [(kind, body[24:].rstrip(b"\0")) for kind, body in macos_library.load_commands(library)]
     assert code_signature in dict(commands)
     assert [name for kind, name in commands if kind == load_dylib] == [b"/usr/lib/libSystem.B.dylib"]
-    assert b"_swarm_team_commit\0" in library and b"neon\0" in library
 
 
 @pytest.fixture
@@ -137,14 +134,26 @@ def test_an_older_processor_gets_only_what_it_can_run(tmp_path, linux_wheel, pro
     assert found.splitlines()[-1] == f"{expected} numpy"
 
 
-def test_arm_gives_the_golden_bytes(tmp_path, fuzzed):
-    fetch_python(prefix := tmp_path / "python", "linux-aarch64")
+@pytest.fixture(scope="module")
+def arm_python(tmp_path_factory):
+    fetch_python(prefix := tmp_path_factory.mktemp("arm") / "python", "linux-aarch64")
     site, platforms = prefix / "lib/python3.11/site-packages", ["manylinux_2_28_aarch64", "manylinux_2_17_aarch64"]
     install(site, [*platforms, "manylinux2014_aarch64"], *CODEC_NEEDS)
     install(site, platforms, "--no-deps", wheel("manylinux_2_17_aarch64"))
-    qemu = "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"
-    assert_golden(tmp_path, [*qemu, prefix / "bin/python3.11"], ["neon", "scalar"])
-    fuzzed("manylinux_2_17_aarch64", *qemu)
+    return [*QEMU_ARM, prefix / "bin/python3.11"]
+
+
+def test_arm_gives_the_golden_bytes(tmp_path, arm_python, fuzzed):
+    assert_golden(tmp_path, arm_python, ["neon", "scalar"])
+    fuzzed("manylinux_2_17_aarch64", *QEMU_ARM)
+
+
+def test_the_code_for_macos_gives_the_golden_bytes_on_arm_linux(tmp_path, arm_python):
+    with zipfile.ZipFile(wheel("macosx_11_0_arm64")) as archive:
+        library = archive.extract("swarm/codec/libswarm.dylib", tmp_path / "wheel")
+    shutil.copy(macos_library.__file__, tmp_path)
+    environment = os.environ | {"PYTEST_PLUGINS": "macos_library", "MACOS_LIBRARY": library}
+    assert "with the library for macOS" in assert_golden(tmp_path, arm_python, ["neon", "scalar"], env=environment)
 
 
 class Wine(NamedTuple):

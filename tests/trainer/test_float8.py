@@ -9,7 +9,7 @@ from torch import nn
 import swarm
 from swarm.trainer import float8
 from tests import tasks
-from tests.harness import PATIENCE_S, metrics
+from tests.harness import PATIENCE_S, metrics, warnings
 from tests.processes import TINY_GPT
 from tests.trainer.passes import RECIPES, Passes, assert_near
 from tests.trainer.test_compile import use_backend
@@ -46,7 +46,7 @@ def test_the_gradient_is_near_fp32s_however_memory_is_saved(name, quantised, cap
     assert set(quantised) == {"INPUT", "WEIGHT", "GRAD_OUTPUT"}
     lean = {"offload": "gradients", "recompute": "block", "micro_batch": None}
     assert_near(Passes(RECIPES[name], precision="fp8", **lean).gradient()[1], found, 1e-3)
-    assert [each.message for each in caplog.records if "--offload" not in each.message] == []
+    assert [each for each in warnings(caplog, "swarm") if "--offload" not in each] == []
 
 
 def test_a_weight_is_quantised_once_a_step(quantised):
