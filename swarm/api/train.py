@@ -172,7 +172,7 @@ def uses_cpu(options: Options) -> bool:
 def _gpus(wanted: str | None) -> list[str]:
     """The values of `--device` that workers take turns to get, or none if they train on the CPU."""
     if wanted in (None, "auto", "cuda") and (count := hardware.cuda_gpus()):
-        return [f"cuda:{number}" for number in range(count)]
+        return [f"cuda:{number}" for number in range(1 if wanted == "cuda" else count)]
     if wanted in (None, "auto"):
         return ["mps"] if torch.backends.mps.is_available() else []
     return [] if str(wanted).strip().startswith("cpu") else [str(wanted)]

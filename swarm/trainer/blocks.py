@@ -77,13 +77,16 @@ class BlockWrapper:
         self._compiled = None
 
     def _forward(self, block: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        if self._recomputes and block not in self._is_pure:
+        # A call without gradients saves nothing, and one that fills a KV cache of transformers must run only once.
+        recompute = self._recomputes and torch.is_grad_enabled()
+        recompute = recompute and not any(hasattr(each, "get_seq_length") for each in (*args, *kwargs.values()))
+        if recompute and block not in self._is_pure:
             is_first = all(self._is_pure.values())
             self._is_pure[block] = _has_no_side_effects(block, forward, args, kwargs)
             if is_first and not self._is_pure[block]:
                 kind = type(block).__name__.removeprefix("FSDP")
                 log.warning("not recomputing blocks that change their buffers or inputs, such as a %s", kind)
-        recompute = self._recomputes and self._is_pure[block]
+        recompute = recompute and self._is_pure[block]
         offloads = self._offloads and recompute and not self._is_probe and args and isinstance(args[0], Tensor)
         run = self._compiled if self._compiled and not self._is_eager else _run
         with _offloading(args[0].data_ptr()) if offloads else nullcontext():

@@ -6,6 +6,9 @@ Here a weight is quantised once a step, and backward keeps the 8-bit input. Tens
 """
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -39,11 +42,11 @@ class Float8Layers:
 
     def __init__(self, module: nn.Module, device: torch.device, keeps_weights: bool) -> None:
         product = partial(ScaledMMConfig, emulate=device.type == "cpu", pad_inner_dim=True)  # for any number of tokens
-        self._config = LinearMMConfig(product(use_fast_accum=True), product(), product())
+        self._shared = _Shared(LinearMMConfig(product(use_fast_accum=True), product(), product()))
         self._layers = _suitable_layers(module)
         self._keeps_weights, self._is_stale = keeps_weights, True
         for layer in self._layers:
-            layer.__class__, vars(layer)["float8_config"] = _Float8Linear, self._config
+            layer.__class__, vars(layer)["float8"] = _Float8Linear, self._shared
         if not self._layers:
             log.warning("computing in bf16: fp8 needs nn.Linear layers whose sizes are multiples of %d", _MULTIPLE)
 
@@ -51,27 +54,47 @@ class Float8Layers:
         self._is_stale = True
 
     @torch.no_grad()
-    def before_pass(self) -> None:
-        """In place, since a CUDA graph reads the weights at their first address."""
+    def quantise_weights(self) -> None:
+        """If they are new. In place, since a CUDA graph reads them at their first address."""
         for layer in self._layers if self._keeps_weights and self._is_stale else ():
-            fresh = _quantise(layer.weight, GemmInputRole.WEIGHT, self._config)
+            fresh = _quantise(layer.weight, GemmInputRole.WEIGHT, self._shared.config)
             for kept, new in zip(vars(layer).setdefault("float8_weight", fresh), fresh, strict=True):
                 kept.copy_(new)
         self._is_stale = False
+
+    @contextmanager
+    def around_pass(self) -> Iterator[None]:
+        """Outside a pass, the quantised weights may be out of date, and the layers are plain ones."""
+        self._shared.is_in_pass = True
+        try:
+            yield
+        finally:
+            self._shared.is_in_pass = False
+
+
+@dataclass
+class _Shared:
+    config: Any
+    is_in_pass: bool = False
+
+    def __deepcopy__(self, memo: object) -> "_Shared":
+        """Nobody quantises the weights of a copy of the model, such as a teacher, so it is never in a pass."""
+        return _Shared(self.config)
 
 
 class _Float8Linear(nn.Linear):
     """A layer is given this class. With a `forward` of its own in each layer, every block would be compiled again."""
 
-    float8_config: Any
+    float8: _Shared
     float8_weight: _Quantised | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if not input.numel():  # an expert that got no token, and so has no largest magnitude
+        # A model may turn autocast off where it needs fp32. An expert that got no token has no largest magnitude.
+        if not (self.float8.is_in_pass and torch.is_autocast_enabled(input.device.type) and input.numel()):
             return super().forward(input)
-        weight = self.float8_weight or _quantise(self.weight.detach(), GemmInputRole.WEIGHT, self.float8_config)
-        rows = input.to(torch.bfloat16).reshape(-1, self.in_features)
-        outputs: Tensor = _Product.apply(rows, self.weight, *weight, self.float8_config)  # type: ignore[no-untyped-call]
+        config, rows = self.float8.config, input.to(torch.bfloat16).reshape(-1, self.in_features)
+        weight = self.float8_weight or _quantise(self.weight.detach(), GemmInputRole.WEIGHT, config)
+        outputs: Tensor = _Product.apply(rows, self.weight, *weight, config)  # type: ignore[no-untyped-call]
         outputs = outputs.view(*input.shape[:-1], self.out_features)
         return outputs if self.bias is None else outputs + self.bias.to(outputs.dtype)
 

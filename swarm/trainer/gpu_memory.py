@@ -3,6 +3,7 @@
 The figures are the allocator's own, and the host knows them without waiting for the device.
 """
 
+import math
 import platform
 import sys
 from collections.abc import Iterator
@@ -50,6 +51,11 @@ class MicroBatchGrowth:
     def __init__(self, device: torch.device, fraction: float | None) -> None:
         self._device, self._fraction = device, fraction or 1.0
         self._samples = self._peak = 0  # of the largest pass so far
+        self._limit, self._usable_at_limit = math.inf, 0.0
+
+    def hold_at(self, samples: int) -> None:
+        """After a pass has run out of memory. The limit lasts until there is clearly more, as when a game has ended."""
+        self._limit, self._usable_at_limit = samples, self._usable()
 
     def is_largest(self, samples: int) -> bool:
         return samples > self._samples
@@ -71,8 +77,11 @@ class MicroBatchGrowth:
         """Between passes: how many samples the next may have. None until a pass has been measured."""
         if not self._samples:
             return None
-        room = _FILLED * self._usable() - self._allocated()
-        return max(1, min(_GROWTH * self._samples, int(room * self._samples / self._peak)))
+        usable = _FILLED * self._usable()
+        if usable > self._usable_at_limit:
+            self._limit = math.inf
+        fitting = (usable - self._allocated()) * self._samples / self._peak
+        return max(1, int(min(_GROWTH * self._samples, self._limit, fitting)))
 
     def _allocated(self) -> int:
         is_cuda = self._device.type == "cuda"

@@ -2,13 +2,13 @@
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from swarm.bus.messages import Lease, OptimizerSettings, Payload, Plan
@@ -54,8 +54,9 @@ class LocalTrainer(LocalModel, ABC):
 
     def train(self, lease: Lease, payload: Payload, start: int, next_lease: Lease | None = None) -> int:
         """Advance from sample `start` of the lease, and return the sample to go on from. Raises NonFiniteError."""
-        if start == 0:
-            self._begin_lease(lease, payload)
+        if start == 0 and not self._fits(partial(self._begin_lease, lease, payload)):
+            self._save_memory(self._state_savings(), "in Task.before_lease")
+            return 0
         if self._loader and self._loader_expects != (lease, start, next_lease):
             with self._profile.phase("data"):
                 upcoming = self._own_indices(next_lease, 0) if next_lease else []
@@ -74,7 +75,8 @@ class LocalTrainer(LocalModel, ABC):
 
     def make_room_for_step(self) -> None:
         """After the `except` block of a RedoLeaseError."""
-        self._save_memory(memory_options.STATE_SAVINGS, "in the optimizer's step")
+        vars(self).pop("_optimizer", None)  # its state is half stepped, and not worth moving
+        self._save_memory(self._state_savings(), "in the optimizer's step")
         self.start_afresh()
 
     def finish_lease(self) -> LeaseSummary:
@@ -107,16 +109,34 @@ class LocalTrainer(LocalModel, ABC):
     @abstractmethod
     def _advance(self, lease: Lease, start: int) -> int: ...
 
+    @staticmethod
+    def _fits(allocate: Callable[[], None]) -> bool:
+        """If it runs out of the GPU's memory, what it had allocated is freed."""
+        try:
+            allocate()
+            return True
+        except RuntimeError as error:
+            if not is_gpu_full(error):
+                raise
+        gc.collect()
+        return False
+
+    def _can_offload_optimizer(self) -> bool:
+        return self.has_optimizer and not (optimizer_field(self._task) or self._plan.optimization.matrices)
+
+    def _state_savings(self) -> list[str]:
+        """Those that help while no activations are held. Other optimizers need the whole gradient on the device."""
+        return ["replica", "optimizer", *["gradients"] * (self._can_offload_optimizer() or not self.has_optimizer)]
+
     def _save_memory(self, helpful: Collection[str], when: str) -> None:
         """Turn on one more of these memory options, or raise DeviceFullError. The weights stay as they are."""
         runner, device = self.runner, self.model.device
         offloads, has_blocks = hardware.has_own_memory(device), bool(runner.blocks.blocks)
-        is_built_in = not (optimizer_field(self._task) or self._plan.optimization.matrices)
         applies = {
-            "replica": offloads and not torch.version.hip,  # an AMD GPU has no mirror of it
+            "replica": self.has_mirror,
             "head_chunks": self._spec is not None,
             "block": has_blocks,
-            "optimizer": offloads and self.has_optimizer and is_built_in,
+            "optimizer": offloads and self._can_offload_optimizer(),
             "residuals": offloads and has_blocks,
             "gradients": offloads,
         }
@@ -169,20 +189,17 @@ class DeltaTrainer(LocalTrainer):
 
     def start_afresh(self) -> None:
         self._steps_taken, self._joined_late = 0, False
-        if vars(self).pop("_optimizer", None):  # first, since two optimizers may not fit in memory
+        vars(self).pop("_optimizer", None)  # first, since two optimizers may not fit in memory
+        if self.model.device.type != "cpu":
             gc.collect()
-        while True:
-            try:
-                self._optimizer = inner_optimizer(self.runner, self._plan.optimization)
-                return
-            except RuntimeError as error:
-                if not is_gpu_full(error):
-                    raise
-            gc.collect()
-            self._save_memory(("optimizer", "gradients"), "for the optimizer's state")
+        while not self._fits(self._make_optimizer):
+            self._save_memory(["optimizer"], "for the optimizer's state")
 
     def summary(self) -> LeaseSummary:
         return LeaseSummary(self._count, self._loss_sum, self._used)
+
+    def _make_optimizer(self) -> None:
+        self._optimizer = inner_optimizer(self.runner, self._plan.optimization)
 
     def _save_memory(self, helpful: Collection[str], when: str) -> None:
         was_offloaded = "optimizer" in self.offload

@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 # In the order of what they cost in time. All but two are parts of `--offload`.
 SAVINGS = ("replica", "head_chunks", "block", "optimizer", "residuals", "gradients")
-STATE_SAVINGS = ("replica", "optimizer", "gradients")  # those that help while no activations are held
 
 _HEAD_CHUNKS = 8
 

@@ -16,9 +16,10 @@ import torch
 import xxhash
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import CheckpointError
 
 from swarm import host
-from swarm.errors import NonFiniteError
+from swarm.errors import NonFiniteError, UsageError
 from swarm.optim.gradient import FlatGradient, OffloadedVector, StepGradient, StochasticRounder
 from swarm.options import Options
 from swarm.parallel.group import Group
@@ -185,10 +186,17 @@ class MicroBatchRunner:
             self._was_out_of_memory = True
             if size == 1:
                 raise memory_options.DeviceFullError(self.model.device, "on one sample") from None
-            self.fix_micro_batch(size // 2)
+            self.micro_batch = size // 2
+            if self._growth:
+                self._growth.hold_at(self.micro_batch)
             log.warning("out of memory with %d samples in a pass; going on with %d", size, self.micro_batch)
         elif self.blocks.is_compile_error(error):
             self.blocks.disable_compile(error)
+        elif isinstance(error, CheckpointError):
+            raise UsageError(
+                "--recompute does not work with this Task, since a block computes something else when it runs again, "
+                "as under a hook that is removed before backward: leave it out, and save memory in another way"
+            ) from None
         elif self.micro_batch is None and "saved tensor hooks" in str(error):
             self.micro_batch = _PROBE_SAMPLES if self._growth else _MAX_MICRO_BATCH  # torch.func forbids the probe
         else:
@@ -197,12 +205,15 @@ class MicroBatchRunner:
     def _run(self, samples: list[Any]) -> None:
         is_probe = self.micro_batch is None
         growth = self._growth if self._growth and self._growth.is_largest(len(samples)) else None
+        if self.options.compile and not (growth or is_probe):
+            self._growth = None  # CUDA graphs keep their memory, which a pass that is measured could not use
         if self._float8:
-            self._float8.before_pass()
+            self._float8.quantise_weights()
         with (
             growth.measuring(len(samples)) if growth else nullcontext(),
             self.blocks.around_pass(is_probe or growth is not None, is_probe),
             self.precision.around_pass(),
+            self._float8.around_pass() if self._float8 else nullcontext(),
         ):
             with (
                 self.profile.phase("forward"),
@@ -302,12 +313,12 @@ class GroupMicroBatchRunner(MicroBatchRunner):
 
 @contextmanager
 def _counting_activations(weight_shapes: set[tuple[int, ...]], totals: list[int]) -> Iterator[None]:
-    """Append the bytes saved for backward. Weights, their views and autocast's copies of them are not counted."""
+    """Append the bytes saved for backward. Weights, their views and their copies in fewer bits are not counted."""
     saved: dict[int, int] = {}
 
     def pack(tensor: Tensor) -> Tensor:
         if tensor.layout == torch.strided:
-            is_cast = tensor.element_size() == 2 and tuple(sorted(tensor.shape)) in weight_shapes
+            is_cast = tensor.element_size() <= 2 and tuple(sorted(tensor.shape)) in weight_shapes
             if not (is_cast or isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)):
                 saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()

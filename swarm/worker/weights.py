@@ -28,6 +28,8 @@ _GRADIENT_RESIDUAL_KEPT = 0.9  # from one gradient to the next
 class LocalModel:
     """The model that a worker trains, with hooks for a caller that keeps copies of it or times the exchange."""
 
+    has_mirror = False  # whether the client keeps a copy of the replica on the model's GPU
+
     def __init__(self, model: FlatModel, offload: Collection[str] = ()) -> None:
         self.model, self.offload = model, offload  # as in `--offload`: what is to be kept in host memory
 
@@ -69,6 +71,7 @@ class WeightSync(ABC):
         up, down = (Codec(CodecSpec.parse(spec), model.layout, threads=torch.get_num_threads()) for spec in specs)
         make_codec = HostWeightCodec if self._wants_host_codec() else open_weight_codec
         self._codec = make_codec(model, self.replica, up, down, plan.residual_decay)
+        local.has_mirror = isinstance(self._codec, DeviceWeightCodec)
         self.buffers_need_reload = False
 
     def load_frozen(self, payload: Payload) -> None:
@@ -95,8 +98,8 @@ class WeightSync(ABC):
         if self.buffers_need_reload:
             self.model.set_buffers(self.replica.buffers)
             self.local.note_replaced("buffers")
-        if isinstance(self._codec, DeviceWeightCodec) and self._wants_host_codec():  # the trainer needs the memory
-            self._codec = self._codec.on_host()
+        if self._wants_host_codec():  # the trainer may have come to need the mirror's memory
+            self._drop_mirror()
 
     def encode(self, work: Encode, summary: LeaseSummary) -> tuple[Contribution, bytes]:
         encoded = self._on_either_codec(lambda: self._encode(summary))
@@ -110,15 +113,19 @@ class WeightSync(ABC):
     def _wants_host_codec(self) -> bool:
         return not self._CODEC_READS.isdisjoint(self.local.offload)
 
+    def _drop_mirror(self) -> None:
+        if isinstance(self._codec, DeviceWeightCodec):
+            self._codec, self.local.has_mirror = self._codec.on_host(), False
+
     def _on_either_codec(self, work: Callable[[], T]) -> T:
         """If the GPU has no room for the codec's buffers, the host's codec takes over for good."""
         try:
             return work()
         except torch.OutOfMemoryError as error:
-            if not isinstance(self._codec, DeviceWeightCodec):
+            if not self.local.has_mirror:
                 raise
             warn_of_host_codec(error)
-            self._codec = self._codec.on_host()
+            self._drop_mirror()
         return work()
 
     @abstractmethod

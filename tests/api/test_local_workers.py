@@ -25,7 +25,8 @@ def with_gpus(monkeypatch):
     [
         (0, None, {}, [("cpu", None)] * 2),
         (1, None, {}, [("cuda:0", None)]),
-        (3, "cuda", {}, [("cuda:0", None), ("cuda:1", None), ("cuda:2", None)]),
+        (3, None, {}, [("cuda:0", None), ("cuda:1", None), ("cuda:2", None)]),
+        (3, "cuda", {}, [("cuda:0", None)]),
         (3, None, {"max_workers": 2}, [("cuda:0", None), ("cuda:1", None)]),
         (3, "cuda:1", {}, [("cuda:1", None)]),
         (2, "cuda:0,cuda:1", {}, [("cuda:0,cuda:1", None)]),

@@ -78,7 +78,17 @@ def wide(layers=3, **more):
         inner = (nn.Linear(512, 512) for _ in range(layers))
         return nn.Sequential(nn.Linear(tasks.WIDTH, 512), *inner, nn.Linear(512, 1))
 
-    return tasks.regression(model, **more), {"lr": None if more else 1e-4}
+    return tasks.regression(model, **more), {"lr": None if "optimizer" in more else 1e-4}
+
+
+def with_two_copies():
+    """As GRPO keeps an old policy and a reference."""
+    copies = []
+
+    def before_lease(model):
+        copies[:] = copies or [[each.detach().clone() for each in model.parameters()] for _ in range(2)]
+
+    return wide(before_lease=before_lease)
 
 
 def long_context(context=256, **more):

@@ -83,10 +83,22 @@ def test_a_sample_that_does_not_fit_turns_on_what_keeps_the_results(on, kind):
     assert turned_on(found) == [("on one sample", each) for each in expected]
 
 
-def start_a_game(gpu, step, size):
-    if step == 6:
-        gpu.taken_by_others = size
-        gpu.set_limit()
+def test_copies_that_before_lease_makes_get_room_too(on):
+    found = on(Card(memory=int(5.6 * COPY)), jobs.train, jobs.with_two_copies, {"up_codec": "topk:0.1:2"})
+    assert found.error is None and found.losses[-1] < 0.8 * found.losses[0]
+    assert turned_on(found) == [("in Task.before_lease", f"--offload {part}") for part in ("replica", "optimizer")]
+
+
+def start_a_game(gpu, step, size, steps=range(6, 10**6)):
+    gpu.taken_by_others = size * (step in steps)
+    gpu.set_limit()
+
+
+def test_the_micro_batch_grows_back_when_a_game_has_ended(on):
+    game = partial(start_a_game, size=20_000_000, steps=range(1, 3))
+    found = on(Card(memory=30_000_000), jobs.train, jobs.long_context, MANY | {"local_steps": 2, "steps": 6}, game)
+    halved_to = [int(each.rpartition(" ")[2]) for each in found.warnings]
+    assert halved_to and found.micro_batch > 2 * halved_to[-1]
 
 
 @pytest.mark.parametrize("settings", [{}, {"optimizer": "sgd", "lr": 1e-3}], ids=["adamw", "sgd"])

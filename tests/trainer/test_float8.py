@@ -1,5 +1,6 @@
 """`--precision fp8`, which a CPU emulates."""
 
+import copy
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from swarm.trainer import float8
 from tests import tasks
 from tests.harness import PATIENCE_S, metrics, warnings
 from tests.processes import TINY_GPT
-from tests.trainer.passes import RECIPES, Passes, assert_near
+from tests.trainer.passes import RECIPES, Passes, assert_near, llama
 from tests.trainer.test_compile import use_backend
 
 
@@ -31,10 +32,12 @@ def test_a_layer_gives_the_results_of_torchaos_own():
         torch.manual_seed(0)
         model, inputs = nn.Sequential(nn.Linear(32, 48)), torch.randn(3, 5, 32).bfloat16().requires_grad_()
         if is_ours:
-            float8.Float8Layers(model, torch.device("cpu"), keeps_weights=True).before_pass()
+            (layers := float8.Float8Layers(model, torch.device("cpu"), keeps_weights=True)).quantise_weights()
+            with layers.around_pass(), torch.autocast("cpu"):
+                outputs = model(inputs)
         else:
-            convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
-        (outputs := model(inputs)).float().square().sum().backward()
+            outputs = convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))(inputs)
+        outputs.float().square().sum().backward()
         found.append([outputs, inputs.grad, *(each.grad for each in model.parameters())])
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
@@ -65,6 +68,26 @@ def test_the_next_step_has_the_new_weights():
     for each in (passes, fresh):
         each.model.weights.mul_(0.7)
     assert passes.gradient()[1].equal(fresh.gradient()[1])
+
+
+def test_outside_a_pass_and_in_a_copy_a_layer_is_plain_and_uses_its_own_weights():
+    model, inputs = nn.Sequential(nn.Linear(32, 32)), torch.randn(4, 32)
+    (layers := float8.Float8Layers(model, torch.device("cpu"), keeps_weights=True)).quantise_weights()
+    with layers.around_pass(), torch.autocast("cpu"):
+        (teacher := copy.deepcopy(model))[0].weight.data.mul_(-5)
+        assert teacher(inputs).equal(nn.functional.linear(inputs, *teacher.parameters()))
+    model[0].weight.data.mul_(3)
+    assert model(inputs).equal(nn.functional.linear(inputs, *model.parameters()))
+
+
+def test_the_quantised_weights_do_not_count_as_activations():
+    found = {}
+    for precision in ("bf16", "fp8"):
+        (
+            passes := Passes(llama(width=512, head_size=128, ffn_width=512), precision=precision, micro_batch=None)
+        ).gradient()
+        found[precision] = passes.backward.sample_bytes
+    assert found["fp8"] < 1.1 * found["bf16"]
 
 
 def test_it_compiles_into_one_graph(monkeypatch, caplog):

@@ -1,5 +1,6 @@
 """However a worker saves memory, it gets the same gradient."""
 
+import dataclasses
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from swarm.errors import UsageError
 from swarm.options import Options
 from swarm.trainer.blocks import BlockWrapper
 from tests.trainer.passes import (
@@ -193,6 +195,30 @@ def test_a_block_that_is_called_by_keywords_keeps_its_dropout(where):
         blocks[0](input=torch.ones(40, device=where)).sum().backward()
         gradients.append([each.grad for each in blocks.parameters()])
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("with_gradients", [False, True])
+def test_a_kv_cache_is_filled_once(with_gradients):
+    tokens, found = torch.tensor([[5, 6, 7, 8]]), []
+    for recompute in ("none", "block"):
+        module = Passes(RECIPES["hf-lora"], recompute=recompute).model.module
+        with torch.set_grad_enabled(with_gradients):
+            cache = module(input_ids=tokens[:, :3], use_cache=True).past_key_values
+            found.append(module(input_ids=tokens[:, 3:], past_key_values=cache, use_cache=True).logits)
+    torch.testing.assert_close(*found)
+
+
+def test_a_block_that_differs_when_it_runs_again_gets_a_plain_message():
+    passes = Passes(RECIPES["gpt"], recompute="block")
+    layer, plain_loss = passes.model.module.blocks[0].mlp_in, passes.backward.task.loss
+
+    def loss(model, batch):
+        with layer.register_forward_hook(lambda module, given, output: output.tanh()):
+            return plain_loss(model, batch)
+
+    passes.backward.task = dataclasses.replace(passes.backward.task, loss=loss)
+    with pytest.raises(UsageError, match="--recompute does not work with this Task"):
+        passes.gradient()
 
 
 def test_a_model_without_blocks_is_not_recomputed(caplog):

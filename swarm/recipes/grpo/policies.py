@@ -75,12 +75,12 @@ class _Copies:
             for name, parameter in copy.named_parameters():
                 if name in self._frozen:  # the run's frozen weights need not be those that the seed gives
                     parameter.data = full_tensor(state[name])
-            self.old = copy
             if self._with_reference:
                 self.reference = self._seeded(model)
                 for (name, own), old in zip(self.reference.named_parameters(), copy.parameters(), strict=True):
                     if name in self._frozen and own.dtype == old.dtype and own.equal(old):
                         own.data = old.data
+            self.old = copy  # last, since a worker that runs out of memory for the reference makes room and calls again
         for name, tensor in (*self.old.named_parameters(), *self.old.named_buffers()):
             if name in state and name not in self._frozen:
                 tensor.copy_(full_tensor(state[name]))

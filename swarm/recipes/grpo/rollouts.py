@@ -83,7 +83,8 @@ def sample(
         drawn, log_prob = _draw(logits if sources is None else logits[sources], temperature)
         tokens[rows, starts[rows] + step], mask[rows, step] = drawn * is_open, is_open
         log_probs[rows, step] = log_prob.masked_fill(~is_open, 0)
-        is_open = is_open & (drawn[:, None] != stops).all(1)
+        if ends:  # some versions of MPS leave a reduction over nothing unwritten
+            is_open = is_open & (drawn[:, None] != stops).all(1)
         if step == length - 1:
             break
         if ends and (step + 1) % ask_every == 0 and len(kept := is_open.nonzero()[:, 0]) < len(rows):
