@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 
@@ -12,6 +13,9 @@ os.environ.pop("SWARM_JOIN", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile swarm
 sys.modules.setdefault("kernels", None)  # as swarm does, but tests import transformers first
 os.environ["USE_HUB_KERNELS"] = "NO"  # or a plain from_pretrained asks for that package
+# Importing torchao, as transformers and peft do when it is installed, logs warnings that tests would take for swarm's.
+logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
+logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in str(record.msg))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -107,7 +107,9 @@ def test_when_another_program_takes_the_memory_the_optimizer_moves_with_its_stat
     game = partial(start_a_game, size=int((9 - left) * COPY))
     found = on(Card(memory=9 * COPY), jobs.train, jobs.wide, settings, game)
     assert_same_losses(found, on(None, jobs.train, jobs.wide, settings))
-    assert turned_on(found) == [("on one sample", "--offload replica"), ("on one sample", "--offload optimizer")]
+    # The mirror goes first: for a pass, or for a commit if one comes sooner.
+    assert (NO_CUDA_CODEC in found.warnings) != (("on one sample", "--offload replica") in turned_on(found))
+    assert turned_on(found)[-1] == ("on one sample", "--offload optimizer")
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])

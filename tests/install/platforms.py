@@ -199,7 +199,7 @@ def test_a_worker_on_windows_trains_with_a_coordinator_on_linux(shell, wine):
     coordinator = shell.coordinator(steps=200, **TINY_GPT)
     told = output_of(*wine.python, "-m", "swarm", "worker", "run/join.txt", cwd=shell.folder, env=wine.environment)
     coordinator.ends()
-    assert "1600 samples credited" in told and "warning" not in told
+    assert "1600 samples credited" in told and "warning" not in told, told
     (status,) = json.loads((shell.run_dir / "status.json").read_text())["workers"]
     assert (status["hardware"]["description"], status["refused"]) == ("AMD64 CPU", 0)
     assert status["hardware"]["simd"] == available_backends()[0]

@@ -106,6 +106,7 @@ def test_it_compiles_into_one_graph(monkeypatch, caplog):
 
 def test_it_learns_as_fp32_does(fleet, tmp_path):
     repeatable = {"up_codec": "none", "down_codec": "none", "outer_momentum": 0, "validation_fraction": 0}
+    repeatable |= {"outer_lr": 1, "lr": 3e-3}  # at a learning rate that overshoots, any rounding grows
     for precision in ("fp32", "fp8"):
         fleet.start(None, run_dir=tmp_path / precision, model="llama", steps=100, **TINY_GPT | repeatable)
         fleet.add(None, precision=precision).result(PATIENCE_S)
