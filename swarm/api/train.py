@@ -180,10 +180,10 @@ def _gpus(wanted: str | None) -> list[str]:
 
 def _worker_options(options: Options, workers: int) -> list[Options]:
     """Workers that share a GPU get equal parts of its memory, or the first would fill it."""
-    names, known = _gpus(options.device) or [options.device or "cpu"], range(hardware.cuda_gpus())
-    # Trying a GPU here would keep some hundred MB of its memory for as long as the coordinator runs.
-    if not {*names} <= {f"cuda:{number}" for number in known}:
-        names = [",".join(map(str, hardware.pick_devices(names[0])))]
+    names = _gpus(options.device)
+    # A GPU that is known to be there is not tried, since that would take some hundred MB of its memory for good.
+    if not names or not {*names} <= {*_gpus(None)}:
+        names = [",".join(map(str, hardware.pick_devices(options.device)))]
     devices = [names[number % len(names)] for number in range(workers)]
     threads = hardware.pick_threads(options.threads, workers * options.ranks)
     made = [dataclasses.replace(options, device=device, threads=threads) for device in devices]

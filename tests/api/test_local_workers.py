@@ -15,7 +15,7 @@ def with_gpus(monkeypatch):
     def have(count, mps=False):
         monkeypatch.setattr(hardware, "cuda_gpus", lambda: count)
         monkeypatch.setattr(torch.backends.mps, "is_available", lambda: mps)
-        monkeypatch.setattr(hardware, "pick_devices", lambda wanted: wanted.split(","))
+        monkeypatch.setattr(hardware, "pick_devices", lambda wanted: (wanted or "cpu").split(","))
 
     return have
 

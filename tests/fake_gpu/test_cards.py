@@ -3,8 +3,10 @@
 import pytest
 import torch
 
-from swarm.cli import doctor
+import swarm
+from swarm.cli import doctor, dry_run
 from swarm.codec import cuda_driver
+from swarm.options import Options
 from tests.fake_gpu import jobs
 from tests.fake_gpu.device import Card
 
@@ -77,3 +79,13 @@ def test_the_doctor_tries_the_cuda_codec(on):
         False,
         ["the CUDA codec is for NVIDIA's GPUs, so with this one the codec runs on the CPU"],
     )
+
+
+def estimate(gpu):
+    return dry_run.estimate(swarm.Config(run_dir="run", **jobs.TEXT), 1, Options())
+
+
+@pytest.mark.parametrize(("card", "name"), [(RTX_4070, RTX_4070.name), (Card("mps"), "MPS")], ids=["cuda", "mps"])
+def test_a_dry_run_takes_its_step_on_the_gpu(on, card, name):
+    found = on(card, estimate)
+    assert found.device.endswith(name) and found.micro_batch == jobs.TEXT["batch_size"] and found.round_s > 0

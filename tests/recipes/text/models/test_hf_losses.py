@@ -31,9 +31,7 @@ RECIPES = {
 def by_transformers(passes, mask=None):
     """The plain cross-entropy, and the gradient of the loss that transformers gives, in the order of swarm's."""
     module = passes.model.module
-    batch = (
-        passes.backward.task.collate(passes.samples) if passes.backward.task.collate else torch.stack(passes.samples)
-    )
+    batch = collate(passes.samples).tokens if (collate := passes.backward.task.collate) else torch.stack(passes.samples)
     tokens, targets = torch.where(batch < 0, ~batch, batch)[:, :-1], batch[:, 1:].masked_fill(batch[:, 1:] < 0, -100)
     output = module(input_ids=tokens, attention_mask=mask, labels=tokens, shift_labels=targets, use_cache=False)
     gradients = torch.autograd.grad(output.loss, list(passes.model.trained.values()), materialize_grads=True)
