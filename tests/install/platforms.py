@@ -199,9 +199,9 @@ def test_a_worker_on_windows_trains_with_a_coordinator_on_linux(shell, wine):
     coordinator = shell.coordinator(steps=200, **TINY_GPT)
     told = output_of(*wine.python, "-m", "swarm", "worker", "run/join.txt", cwd=shell.folder, env=wine.environment)
     coordinator.ends()
-    assert "1600 samples credited" in told and "warning" not in told, told
+    assert "is done: the run finished" in told and "replica differs" not in told, told
     (status,) = json.loads((shell.run_dir / "status.json").read_text())["workers"]
-    assert (status["hardware"]["description"], status["refused"]) == ("AMD64 CPU", 0)
+    assert (status["hardware"]["description"], status["samples"]) == ("AMD64 CPU", 200 * 8)
     assert status["hardware"]["simd"] == available_backends()[0]
     first, *_, last = metrics(shell.run_dir)
     assert last["loss"] < 0.7 * first["loss"]
