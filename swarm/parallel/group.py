@@ -8,6 +8,7 @@ import re
 import secrets
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -26,6 +27,9 @@ Command = TypeVar("Command")
 TIMEOUT = timedelta(minutes=30)  # for a rank that hangs
 _KEEP_ALIVE_S, _POLL_S = 1.0, 0.05
 _BACKEND_ERROR = re.compile(r"[/\\]gloo[/\\]|\bGloo\b|\bNCCL\b")
+_SMALL_BYTES = 2**16
+
+_last_collectives: deque[Any] = deque(maxlen=8)
 
 
 class RankLostError(SwarmError):
@@ -43,12 +47,13 @@ class Group:
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Broadcast a contiguous tensor from rank 0, in place."""
         if tensor.numel():  # as bytes, since gloo lacks some dtypes
-            distributed.broadcast(tensor.view(-1).view(torch.uint8), 0, self._group_of(tensor))
+            as_bytes = tensor.view(-1).view(torch.uint8)
+            _wait_for(distributed.broadcast(as_bytes, 0, self._group_of(tensor), async_op=tensor.is_cpu), tensor)
         return tensor
 
     def sum(self, tensor: Tensor) -> Tensor:
         """All-reduce in place."""
-        distributed.all_reduce(tensor, group=self._group_of(tensor))
+        _wait_for(distributed.all_reduce(tensor, group=self._group_of(tensor), async_op=tensor.is_cpu), tensor)
         return tensor
 
     def all_gather(self, *values: float) -> np.ndarray[tuple[int, int], np.dtype[np.float64]]:
@@ -69,6 +74,18 @@ class Group:
 
     def _group_of(self, tensor: Tensor) -> "distributed.ProcessGroup | None":
         return self._gloo_group if tensor.is_cpu else None
+
+
+def _wait_for(work: Any, tensor: Tensor) -> None:
+    """Keeps the last few small collectives on gloo, which a group ends with, so that gloo's thread does not free them.
+
+    That thread needs the GIL to free a tensor, and if Python is exiting by then, the process aborts. It outlives
+    `destroy_process_group` whenever something else holds the group, as FSDP does.
+    """
+    if work is not None:
+        work.wait()
+        if tensor.untyped_storage().nbytes() <= _SMALL_BYTES:
+            _last_collectives.append(work)
 
 
 class RankCommands(Generic[Command]):
@@ -138,6 +155,9 @@ def open_group(device: torch.device) -> Iterator[Group]:
                 store = distributed.PrefixStore(_fresh_prefix(store, rank, size), store)  # type: ignore[attr-defined]
                 distributed.init_process_group(backend_for(device), None, TIMEOUT, size, rank, store)
             yield Group()
+    except BaseException:
+        _last_collectives.clear()  # they keep the connections open, and the other ranks must notice that this one left
+        raise
     finally:
         if is_ours and in_process_group():
             distributed.destroy_process_group()

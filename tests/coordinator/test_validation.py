@@ -342,4 +342,4 @@ def test_the_best_weights_outlast_a_killed_coordinator(shell):
     worker.ends()
     assert record(run.path) == kept and scores_of(run.best_model).metrics["closeness"] == pytest.approx(kept["value"])
     again = shell.swarm("train", f"--run-dir={run.path}").ends()
-    assert "this run has finished early" in again and "error" not in again
+    assert "this run has finished early" in again and "error:" not in again

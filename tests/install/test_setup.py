@@ -70,6 +70,7 @@ def test_the_build_fetches_the_compilers_that_it_lacks(call, compiler, variables
         ("working", {"SWARM_CUDA": "require"}, None, "NVRTC"),
     ],
 )
+@pytest.mark.long
 def test_each_codec_is_optional_unless_required(call, tmp_path, compiler, variables, built, words):
     (tmp_path / "project/csrc/topk.cu").write_text("#error broken\n")  # for an environment that has NVRTC
     name, errors = call("build_wheel('..')", compiler, **{"SWARM_CUDA": "skip"} | variables)
@@ -77,6 +78,7 @@ def test_each_codec_is_optional_unless_required(call, tmp_path, compiler, variab
     assert words.lower() in errors.lower()
 
 
+@pytest.mark.long
 def test_nothing_of_an_earlier_build_gets_into_a_wheel(call, tmp_path):
     assert libraries_in(tmp_path / call("build_wheel('..')", "working", SWARM_CUDA="skip")[0]) == {"libswarm.so"}
     name, _ = call("build_wheel('..')", "working", SWARM_NATIVE="skip", SWARM_CUDA="skip")

@@ -1,5 +1,6 @@
 import functools
 import multiprocessing
+import sys
 import tempfile
 
 import pytest
@@ -68,3 +69,11 @@ def test_without_a_process_group():
         torch.testing.assert_close(copy.state_dict(), state)
         assert copy[0].weight.data_ptr() != model[0].weight.data_ptr()
         assert (copy.training, model.training) == (False, True)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_a_rank_exits_cleanly_while_gloos_threads_are_starved(shell):
+    """A quarter of such ranks would abort if one of those threads were left to free the last command."""
+    for _ in range(4):
+        shell.torchrun(2, "tests.parallel.starved").ends()

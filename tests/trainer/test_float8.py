@@ -90,6 +90,7 @@ def test_the_quantised_weights_do_not_count_as_activations():
     assert found["fp8"] < 1.1 * found["bf16"]
 
 
+@pytest.mark.long
 def test_it_compiles_into_one_graph(monkeypatch, caplog):
     from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -104,6 +105,7 @@ def test_it_compiles_into_one_graph(monkeypatch, caplog):
     assert counter.frame_count == 1 and "cannot compile" not in caplog.text
 
 
+@pytest.mark.long
 def test_it_learns_as_fp32_does(fleet, tmp_path):
     repeatable = {"up_codec": "none", "down_codec": "none", "outer_momentum": 0, "validation_fraction": 0}
     repeatable |= {"outer_lr": 1, "lr": 3e-3}  # at a learning rate that overshoots, any rounding grows

@@ -338,6 +338,7 @@ def test_an_all_to_all_reduction_gives_the_gradients_of_one_process(fleet, pair,
     assert_equals_one_process(groups.stack(), fleet.config)
 
 
+@pytest.mark.long
 def test_fsdp_quantises_the_weights_that_it_has_gathered(fleet, pair, tmp_path):
     settings = ALONE | TINY_GPT | {"model": "llama", "steps": 8, "lr": 3e-3, "validation_fraction": 0}
     for precision in ("fp8", "fp32"):

@@ -55,6 +55,7 @@ def test_an_own_loop_warns(fleet, machine, caplog):
 
 
 @pytest.mark.skipif(not torch.__version__.endswith("+cpu"), reason="needs a CPU build of torch")
+@pytest.mark.long
 def test_swarm_train_warns_once(shell):
     (shell.folder / "nvidia-smi").touch(mode=0o755)
     settings = flags(run_dir=shell.run_dir, steps=4, validation_fraction=0, workers=1, **TINY_GPT)
