@@ -119,6 +119,8 @@ class WeightSync(ABC):
 
     def _on_either_codec(self, work: Callable[[], T]) -> T:
         """If the GPU has no room for the codec's buffers, the host's codec takes over for good."""
+        if self._wants_host_codec():
+            self._drop_mirror()
         try:
             return work()
         except torch.OutOfMemoryError as error:

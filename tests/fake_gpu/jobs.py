@@ -149,6 +149,7 @@ def train(gpu, job, settings=None, before_step=None, **options):
         patch("platform.release", lambda: "6.6.87.2-microsoft-standard-WSL2").start()
     for name, value in SCALED_DOWN.items():
         patch(name, value).start()
+    patch("swarm.parallel.states.seed_randomly", lambda: tasks.seed_everything(0)).start()  # for GRPO's draws
     task, own = JOBS.get(job, job)()
     report, warnings, real_train = Report(), collect_warnings(), LocalTrainer.train
 
