@@ -300,12 +300,12 @@ class LowMemoryOptimizer:
                 decay = settings.weight_decay if model.parameters[index].dim() >= 2 else 0.0
                 by_decay.setdefault(decay, []).append([steps[index - first], *tensors])
             for decay, rows in by_decay.items():
-                columns: list[Any] = [list(column) for column in zip(*rows, strict=True)]
+                counts, weights, gradients, *averages = (list[Any](column) for column in zip(*rows, strict=True))
                 given: dict[str, Any] = self._hyper | {"lr": lr, "weight_decay": decay, "found_inf": found_inf}
                 if settings.optimizer == "sgd":
-                    sgd(columns[1], columns[2], columns[3], **given)
+                    sgd(weights, gradients, averages[0], **given)
                 else:
-                    adamw(columns[1], columns[2], columns[3], columns[4], [], columns[0], **given)
+                    adamw(weights, gradients, averages[0], averages[1], [], counts, **given)
             for stored, moment in zip(self._moments, moments, strict=True):
                 stored.write(chunk.span, moment)
         for start, stop in np.flatnonzero(np.diff(grad.used, prepend=False, append=False)).reshape(-1, 2).tolist():

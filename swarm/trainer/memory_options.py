@@ -22,7 +22,8 @@ from swarm.trainer import hardware
 
 log = logging.getLogger(__name__)
 
-# In the order of what they cost in time. All but two are parts of `--offload`.
+# The cheapest in time comes first. "block" is a part of `--recompute`, and the rest, but for `--head-chunks`, of
+# `--offload`.
 SAVINGS = ("replica", "head_chunks", "block", "optimizer", "residuals", "gradients")
 
 _HEAD_CHUNKS = 8

@@ -135,6 +135,7 @@ class Worker:
             pass
         else:
             return
+        # Only out here is the failed step's memory free, since the exception held its tensors.
         assert isinstance(trainer, LocalTrainer)
         trainer.make_room_for_step()
         client.drop_lease(None)
