@@ -21,7 +21,6 @@ from swarm.bus.dealer import Arrived, Dealer, DealerEvent, DialTimeouts
 from swarm.bus.keys import JoinString
 from swarm.bus.messages import Plan
 from swarm.codec import Codec, CodecSpec, Layout
-from swarm.sync import serialize
 from swarm.worker.client import SyncClient
 from swarm.worker.state_machine import ApplyCommit, Encode, LoadSnapshot, Train
 
@@ -140,7 +139,7 @@ class _LightFleet:
             case Arrived(message=m.Welcome(version=version), payload=payload):
                 plan, worker.version = msgspec.msgpack.decode(payload, type=Plan), version
                 self._prepared = self._prepared or _prepare(plan)
-                worker.send(m.Sync(plan.manifest.digest(), serialize.digest({}), self._replica))
+                worker.send(m.Sync(plan.manifest.digest(), self._replica))
             case Arrived(message=m.Resume()):
                 worker.send(m.Applied(worker.version))
             case Arrived(message=m.Lease() as lease):

@@ -28,12 +28,15 @@ _T = TypeVar("_T")
 DASHBOARD = "127.0.0.1:8600"
 OPTIMIZER_SETTINGS = ("optimizer", "lr", "beta1", "beta2", "eps", "weight_decay")  # Task.optimizer replaces them
 TEXT_ONLY = (
-    *("model", "lora_rank", "data", "text_column", "prompt_column", "reply_column"),
+    *("model", "lora_rank", "adapters_only", "data", "text_column", "prompt_column", "reply_column"),
     *("validation_data", "tokens", "z_loss"),
 )
 SIZES = {"layers": 4, "heads": 4, "width": 128}
 # What a resume cannot change.
-FIXED_SETTINGS = ("seed", "model", *SIZES, "context", "tokenizer", "lora_rank", "lora_alpha", "lora_targets")
+FIXED_SETTINGS = (
+    *("seed", "model", *SIZES, "context", "tokenizer"),
+    *("lora_rank", "lora_alpha", "lora_targets", "adapters_only"),
+)
 LLAMA_ONLY = (
     *("kv_heads", "head_size", "ffn_width", "tie_embeddings", "qkv_bias", "qk_norm"),
     *("rope_theta", "rope_scaling", "zero_init"),
@@ -94,6 +97,9 @@ class Config:
     lora_rank: Count | None = option(None, "N", "train only LoRA adapters of this rank, on a Hugging Face model")
     lora_alpha: Positive | None = option(None, "X", "LoRA's alpha: adapters are scaled by alpha / rank (2 x rank)")
     lora_targets: Sequence[str] = option((), "LAYER", "layers to adapt, such as q_proj (every linear one but the head)")
+    adapters_only: bool = option(
+        False, "", "with LoRA: the coordinator neither loads nor stores the base model, and workers fetch it themselves"
+    )
     data: Sequence[str] = option(
         (),
         "PATH[:WEIGHT]",
@@ -107,7 +113,9 @@ class Config:
     task: str | None = option(None, "FILE.py:NAME", "train your own swarm.Task instead; MODULE:NAME works too")
     own_loop: bool = option(False, "", "or: workers train in loops of their own, by swarm.join, and bring the model")
     init_from: str | None = option(
-        None, "WEIGHTS", "initial weights: a run, a checkpoint or a file, or for a Llama a Hugging Face folder or name"
+        None,
+        "WEIGHTS",
+        "initial weights: a run, a checkpoint, a file or a LoRA adapter, or for a Llama a Hugging Face folder or name",
     )
     allow_lossy_cast: bool = option(False, "", "let --init-from round values that the model's dtypes cannot hold")
     resume_from: str | None = option(None, "CHECKPOINT", "resume from a checkpoint that is outside the run directory")
@@ -127,6 +135,11 @@ class Config:
         None, "X", "or: hold out this fraction from the end of the training data (0.1; less of a large corpus)"
     )
     eval_every: Count | None = option(None, "STEPS", "validate this often, as well as at the end")
+    validate_on: Literal["auto", "coordinator", "workers"] = option(
+        "auto",
+        "",
+        "who validates; auto is the coordinator, unless it lacks the base model or would take over 5 minutes",
+    )
     keep_best: str | None = option(
         None,
         "METRIC[:max]",
@@ -388,6 +401,7 @@ def _check_model(config: Config) -> None:
         (LLAMA_ONLY, config.model == "llama", "needs --model llama" + (", not --task" if config.task else "")),
         (("lora_rank",), is_hf, "needs --model hf:NAME_OR_DIR"),
         (("lora_alpha", "lora_targets"), config.lora_rank, "needs --lora-rank"),
+        (("adapters_only",), config.lora_rank or config.init_from, "needs --lora-rank"),  # which an adapter brings
     ):
         if not is_allowed and (given := [name for name in names if is_non_default(config, name)]):
             raise UsageError(f"{flag(given[0])} {reason}")
@@ -410,5 +424,7 @@ def _check_combinations(config: Config) -> None:
         raise UsageError("--optimizer lbfgs takes one gradient a round: add --mode gradient")
     if config.optimizer == "lbfgs" and config.quorum is not None:
         raise UsageError("--optimizer lbfgs needs the whole batch's gradient at the newest weights: drop --quorum")
+    if config.adapters_only and config.validate_on == "coordinator":
+        raise UsageError("with --adapters-only the coordinator has no model to validate: leave --validate-on out")
     if config.max_workers is not None and config.max_workers < config.min_workers:
         raise UsageError(f"--max-workers {config.max_workers} is below --min-workers {config.min_workers}")

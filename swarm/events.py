@@ -12,6 +12,7 @@ from msgspec import Struct
 from swarm.bus.messages import Hardware
 
 WorkerState = Literal["pending", "active", "paused", "dead"]
+ValidatedWeights = Literal["master", "replica"]  # the coordinator validates the first, and workers the second
 RunState = Literal["waiting", "running", "paused", "finished", "stopped", "failed"]
 
 
@@ -76,6 +77,8 @@ class ValidationEvent(_WithMetrics, frozen=True, kw_only=True):
     validation_loss: float
     validation_perplexity: float | None = None
     metrics: dict[str, float] = {}  # of `Task.metrics`
+    weights: ValidatedWeights = "master"
+    quantize: str | None = None  # the `--quantize` of the workers that scored it
 
 
 Event = JoinEvent | LeaveEvent | CommitEvent | CheckpointEvent | ValidationEvent
@@ -152,6 +155,8 @@ class Summary(_WithMetrics, frozen=True, kw_only=True):
     dense_bytes: int
     validation_perplexity: float | None = None  # for the built-in text task
     metrics: dict[str, float] = {}  # as in `Status`, at the end
+    validation_weights: ValidatedWeights | None = None  # these two are as `weights` and `quantize` of a ValidationEvent
+    validation_quantize: str | None = None
 
     @property
     def bytes_saved_ratio(self) -> float:

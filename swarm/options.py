@@ -1,4 +1,4 @@
-"""The options that each worker chooses for itself. None of them changes what is learnt, beyond rounding.
+"""The options that each worker chooses for itself. None changes what is learnt, beyond rounding weights and sums.
 
 `option` and `convert` define and parse a setting, both here and in `swarm.config`.
 """
@@ -27,7 +27,7 @@ _BESIDE_AUTO = {"local_steps": "a whole number above 0", "outer_whitening": "a n
 _LONGEST_SHOWN = 200  # characters
 _PARTS = {
     "recompute": ("swiglu", "norm", "ffn", "qkv", "attention", "block"),
-    "offload": ("replica", "optimizer", "gradients", "residuals"),
+    "offload": ("replica", "optimizer", "gradients", "residuals", "frozen"),
 }
 
 
@@ -55,12 +55,18 @@ class Options:
     )
     compile: bool = option(False, "", "run the model's blocks through torch.compile, with CUDA graphs")
     profile: bool = option(False, "", "report the time of each phase of a step")
+    base: str | None = option(
+        None, "DIR", "a folder that holds the base model of an --adapters-only run (the hub, or the coordinator)"
+    )
 
     recompute: Sequence[str] = option(
         (), "PART", f"activation checkpointing of: {', '.join(_PARTS['recompute'])} (none)", "memory"
     )
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = option(
         None, "F", "the most of a GPU's memory that the worker takes (all that is free)"
+    )
+    quantize: Literal["none", "nf4", "int8"] = option(
+        "none", "", "hold the frozen linear layers in 4 or 8 bits, through bitsandbytes; with LoRA, nf4 is QLoRA"
     )
     head_chunks: Count = option(1, "N", "compute the logits and their loss in this many chunks, one at a time")
     attention_chunks: Count = option(1, "N", "compute attention in this many chunks of queries, one at a time")
@@ -71,7 +77,8 @@ class Options:
         (),
         "PART",
         "what to keep in host memory rather than on the GPU: optimizer; gradients; replica, a copy of the last round's "
-        "weights; residuals, each block's input and the error-feedback buffer (none)",
+        "weights; residuals, each block's input and the error-feedback buffer; frozen, the linear layers of a "
+        "quantized or --adapters-only base (none)",
     )
 
     def __post_init__(self) -> None:

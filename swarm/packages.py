@@ -1,6 +1,7 @@
 """Other packages: their installed versions, importing the optional ones, and importing torch quickly."""
 
 import gc
+import logging
 import os
 import re
 import sys
@@ -22,28 +23,46 @@ _EXTRAS = {
     "pyarrow": "parquet",
     "tensorboard": "tensorboard",
     "torchao": "fp8",
+    "bitsandbytes": "quantize",
 }
 _PIP_ARGUMENTS = {
     "fp8": "--upgrade torchao",
     "hf": "--upgrade transformers peft",  # peft brings accelerate
     "lightning": "lightning",
     "parquet": "pyarrow",
+    "quantize": "--upgrade bitsandbytes",
     "tensorboard": "tensorboard",
 }
 # pip enforces an extra's floors only when the extra is named. These are checked here as well: older versions of the
-# first two load a model without complaint and then compute something else, and torchao's has renamed its classes.
+# first two load a model without complaint and then compute something else, torchao's has renamed its classes, and
+# bitsandbytes' are untried.
 # A test keeps them equal to pyproject.toml's.
-FLOORS = {"transformers": "5.21", "peft": "0.20", "torchao": "0.18"}
+FLOORS = {"transformers": "5.21", "peft": "0.20", "torchao": "0.18", "bitsandbytes": "0.50"}
 
 
 def require(module: str, purpose: str) -> Any:
     """`load` for swarm's own use of a package. It also keeps Hugging Face's libraries from running the Hub's code."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # or it asks for `kernels`
     if _EXTRAS[module.partition(".")[0]] == "hf" and "transformers" not in sys.modules:
-        # If `kernels` is installed, importing some of transformers' models downloads and runs code from the Hub.
+        # If `kernels` is installed, importing bitsandbytes or some of transformers' models runs code from the Hub.
         sys.modules.setdefault("kernels", None)  # type: ignore[arg-type]
         os.environ.setdefault("USE_HUB_KERNELS", "NO")  # or the caller's own from_pretrained would miss it
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if module.startswith("bitsandbytes") and "bitsandbytes" not in sys.modules:
+        with _hidden("kernels"):  # even from a program that has imported transformers itself
+            return load(module, purpose)
     return load(module, purpose)
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    before = {package: sys.modules[package]} if package in sys.modules else {}
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+        sys.modules.update(before)
 
 
 def load(module: str, purpose: str) -> Any:

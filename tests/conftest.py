@@ -16,6 +16,7 @@ os.environ["USE_HUB_KERNELS"] = "NO"  # or a plain from_pretrained asks for that
 # Importing torchao, as transformers and peft do when it is installed, logs warnings that tests would take for swarm's.
 logging.getLogger("torch.utils._pytree").addFilter(lambda record: "register_constant" not in str(record.msg))
 logging.getLogger("torchao").addFilter(lambda record: "Failed to load" not in str(record.msg))
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -53,14 +53,14 @@ def tokenizer(folder, style="bytes", template=TEMPLATE):
     return made
 
 
-def model(folder, kind="llama", dtype=torch.float32):
+def model(folder, kind="llama", dtype=torch.float32, shard="1GB"):
     """Returns its name for `--model`."""
     tokenizer(folder)
     config = transformers.AutoConfig.for_model(
         kind, vocab_size=416, bos_token_id=0, eos_token_id=[1, 3], **SHAPE | MORE[kind]
     )
     torch.manual_seed(1)
-    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder, max_shard_size=shard)
     return f"hf:{folder}"
 
 

@@ -159,7 +159,7 @@ def test_the_estimate_from_a_models_shape_matches_the_measured_one(dry_run, monk
     measured = dry_run(width=256, checkpoint_every=50)
     monkeypatch.setattr(rehearsal, "rehearse", run_out)
     counted = dry_run(width=256, checkpoint_every=50)
-    assert measured.round_s and counted.round_s is None
+    assert measured.is_timed and not counted.is_timed
     for name in ("trained", "steps", "join_bytes", "up_bytes", "down_bytes", "disk_bytes"):
         assert getattr(counted, name) == pytest.approx(getattr(measured, name), rel=0.02), name
 

@@ -16,7 +16,19 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from swarm.bus import wire
-from swarm.bus.messages import MAX_PROBE, URGENT, Chunk, Credit, Frozen, Message, Model, Payload, Ping, Probe, Snapshot
+from swarm.bus.messages import (
+    MAX_PROBE,
+    URGENT,
+    Chunk,
+    Credit,
+    FilePiece,
+    Message,
+    Model,
+    Payload,
+    Ping,
+    Probe,
+    Snapshot,
+)
 from swarm.bus.window import MAX_IN_FLIGHT, MIN_CHUNK, SendWindow
 from swarm.bus.wire import Packet
 from swarm.errors import ProtocolError
@@ -162,7 +174,7 @@ class Channel:
 
     def _pack_piece(self, stream: _Stream[Source], piece: Payload, now: float) -> list[Payload]:
         frames = self._pack(Chunk(), 0, piece) if stream.done else self._pack(stream.message, len(stream.data), piece)
-        if isinstance(stream.message, (Snapshot, Frozen)):
+        if isinstance(stream.message, (Snapshot, FilePiece)):
             self.traffic.snapshots += wire.wire_size(frames)
         stream.done += len(piece)
         if stream.done == len(stream.data):

@@ -19,12 +19,16 @@ MAX_TEXT = 1000
 MAX_PROBE = 256 * 1024  # bytes, in a Probe and in its Echo
 MAX_PROBES = 512  # on one connection
 MAX_METRICS = 128  # names, of up to MAX_NAME characters each
+MAX_FETCH = 4 * 2**20  # bytes
 
 Payload = bytes | memoryview
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Digest = Annotated[bytes, Meta(max_length=16)]
 Ranges = tuple[tuple[int, int], ...]
+MetricName = Annotated[str, Meta(max_length=MAX_NAME)]
+Quantize = Literal["none", "nf4", "int8"]
+Weight = Annotated[float, Meta(ge=0, le=1e18)]
 
 RefusalCode = Literal[
     "name_taken",
@@ -113,16 +117,24 @@ class Stamp(Struct, frozen=True, array_like=True):
     digest: Digest
 
 
+class Fetch(Message, frozen=True):
+    """Before the Sync: asks for a piece of the frozen weights' file, or of a file of the base model."""
+
+    file: Annotated[str, Meta(max_length=64)]  # the digest of its content, in hexadecimal
+    offset: Natural
+    size: Annotated[int, Meta(ge=1, le=MAX_FETCH)]
+
+
 class Sync(Message, frozen=True):
     """What the worker has. The coordinator sends whatever is missing."""
 
     model: Digest  # of the manifest
-    frozen: Digest  # of the frozen parameters
     replica: Stamp | None = None
     download: Stamp | None = None  # a snapshot that was cut off, ...
     downloaded: Natural = 0  # ... and how many of its bytes arrived
     leases: Annotated[tuple[Natural, ...], Meta(max_length=8)] = ()
     unanswered: Natural | None = None  # the lease whose contribution still waits for its Verdict
+    quantize: Quantize = "none"  # what the worker has done to its frozen weights
 
 
 class Applied(Message, frozen=True):
@@ -166,7 +178,17 @@ class Model(Message, frozen=True):
 class Metrics(Message, frozen=True):
     """What a user's own loop has logged since its last such message."""
 
-    means: Annotated[dict[Annotated[str, Meta(max_length=MAX_NAME)], float], Meta(max_length=MAX_METRICS)]
+    means: Annotated[dict[MetricName, float], Meta(max_length=MAX_METRICS)]
+
+
+class Scored(_WithText, frozen=True):
+    """Answers a Validate, with sums over its samples."""
+
+    id: Natural
+    loss_sum: float = 0.0
+    count: Weight = 0.0  # what the loss is summed over, such as tokens
+    metrics: Annotated[dict[MetricName, tuple[float, Weight]], Meta(max_length=MAX_METRICS)] = {}  # sums and counts
+    fault: str | None = None
 
 
 class Release(_WithText, frozen=True):
@@ -207,10 +229,12 @@ class HeartbeatAck(Message, frozen=True):
     sent_at: float  # the Heartbeat's, from which the worker gets the round trip
 
 
-class Frozen(Message, frozen=True):
-    """Payload: the parameters that are not trained, as safetensors."""
+class FilePiece(Message, frozen=True):
+    """Answers a Fetch. Payload: bytes of the file, from `offset` on."""
 
-    digest: bytes
+    file: str
+    offset: int
+    total: int | None  # the file's size; None if the coordinator does not have it
 
 
 class Snapshot(Message, frozen=True):
@@ -250,8 +274,18 @@ class Lease(Message, frozen=True):
         return min(self.fewer_steps or self.steps, self.samples)
 
 
+class Validate(Message, frozen=True):
+    """Validation samples to score on the replica, between a Pause and a Resume. Payload: whatever the recipe sends."""
+
+    id: int
+    version: int
+    start: int
+    stop: int
+    batch_size: int  # at most
+
+
 class Void(Message, frozen=True):
-    """Cancels a lease."""
+    """Cancels a lease, or a Validate."""
 
     lease: int
 
@@ -345,10 +379,12 @@ TYPES: dict[int, type[Message]] = {
     17: Follow,
     18: Model,
     19: Metrics,
+    20: Fetch,
+    21: Scored,
     30: Welcome,
     31: Refusal,
     32: HeartbeatAck,
-    33: Frozen,
+    33: FilePiece,
     34: Snapshot,
     35: Commit,
     36: Lease,
@@ -359,19 +395,20 @@ TYPES: dict[int, type[Message]] = {
     41: Shutdown,
     42: Ended,
     43: ModelWanted,
+    44: Validate,
     50: Request,
     51: Reply,
     52: Probe,
     53: Echo,
 }
-WITH_PAYLOAD = (Chunk, Contribution, Model, Welcome, Frozen, Snapshot, Commit, Lease, Reply, Probe, Echo)
+WITH_PAYLOAD = (Chunk, Contribution, Model, Welcome, FilePiece, Snapshot, Commit, Lease, Validate, Reply, Probe, Echo)
 # These overtake queued messages and need no credit.
 URGENT = (Credit, Ping, Heartbeat, HeartbeatAck, Refusal, Shutdown)
 
 
 class TensorSpec(Struct, frozen=True, array_like=True):
     name: str
-    role: Literal["trained", "frozen", "buffer"]
+    role: Literal["trained", "frozen", "buffer", "initial"]  # the last is a copy of another tensor as it was at step 0
     shape: tuple[int, ...]
     dtype: str
 
@@ -438,8 +475,9 @@ class Plan(Struct, frozen=True):
     down_codec: str
     optimization: OptimizerSettings
     residual_decay: float  # in delta mode: the fraction of its residual that a worker drops each round
-    frozen: bytes = b""  # the digest of the frozen parameters
+    frozen: bytes = b""  # the digest of the frozen and the initial tensors
     loop: LoopSpec | None = None  # set if the workers train in their own loops
+    adapters_only: bool = False  # the manifest has only what is trained, and each worker loads the base model itself
 
 
 def read_plan(payload: Payload) -> Plan:

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 # A peer may send MESSAGE_BURST small packets at once and MESSAGE_RATE a second, besides answers to what it is sent.
 MESSAGE_RATE = 100
 MESSAGE_BURST = 2000
-_ANSWERS = 4  # how many packets a peer may send in answer to one Lease or Commit
+_ANSWERS = 4  # how many packets a peer may send in answer to one Lease, Commit, Validate or FilePiece
 _WINDOWS_BYTES = 8 * MAX_WINDOW  # shared by the transfers under way, though each may have LAN_WINDOW
 _READ_BATCH = 256
 _PINGS = 4
@@ -211,7 +211,7 @@ class Router(SocketThread):
         self._put(connection, m.Echo(), _FILLER[: probe.echo_bytes])
 
     def _put(self, connection: _Connection, message: Message, payload: Source = b"") -> None:
-        if isinstance(message, (m.Lease, m.Commit)):
+        if isinstance(message, (m.Lease, m.Commit, m.Validate, m.FilePiece)):
             connection.allowance += _ANSWERS
         if isinstance(message, m.Shutdown):  # it overtakes the queue, and the peer reads nothing after it
             connection.channel.put_last(message)

@@ -28,7 +28,7 @@ from swarm.monitor import formatting
 from swarm.packages import installed, outdated, version
 from swarm.storage.files import FORMAT_VERSION
 
-_EXTRAS = ("transformers", "peft", "pyarrow", "tensorboard", "torchao")
+_EXTRAS = ("transformers", "peft", "pyarrow", "tensorboard", "torchao", "bitsandbytes")
 _PRIVATE = "is a private address, which only its own network reaches: from outside, the coordinator needs --advertise"
 _RANGES = {
     "10.0.0.0/8": _PRIVATE,

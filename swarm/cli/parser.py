@@ -74,6 +74,11 @@ def build_parser() -> argparse.ArgumentParser:
         each.add_argument("--task", metavar="FILE.py:NAME", help="the run's task, if it has moved or was an object")
     for each in (evaluate, sample, export):
         each.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint, not best/ or the newest")
+        base = each.add_argument_group("for a run with --adapters-only")
+        base.add_argument("--base", metavar="DIR", help="a folder that holds its base model (default: where it was)")
+        if each is not export:
+            base.add_argument("--quantize", choices=("none", "nf4", "int8"), help="as for a worker (default: none)")
+            base.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps (default: the best one)")
     reshard = command("reshard", "weights:reshard_command", "split a stopped run's newest checkpoint into N shards")
     reshard.add_argument("--shards", type=int, required=True, metavar="N", help="one for each rank; 1 is unsharded")
     reshard.add_argument("--placement", metavar="FILE", help="which shard holds which tensors (default: balanced)")

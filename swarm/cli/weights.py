@@ -1,6 +1,7 @@
 """The commands that work on a run's stored weights: `swarm eval`, `sample`, `export` and `reshard`."""
 
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -13,6 +14,7 @@ from swarm.logs import logging_to
 from swarm.monitor import formatting
 from swarm.optim.placement import Placement, choose_placement
 from swarm.optim.shards import unsliceable
+from swarm.options import Options, flag
 from swarm.recipes.export import check_is_new, export_task
 from swarm.recipes.factory import build_job
 from swarm.recipes.forward import trained_model, validation_scores
@@ -22,50 +24,72 @@ from swarm.recipes.text.data.tokenizers import END, HfTokenizer, Piece
 from swarm.recipes.text.export import export_run
 from swarm.recipes.text.language_model import perplexity
 from swarm.recipes.text.spec import parse_spec
-from swarm.recipes.text.trained import load_text_model
+from swarm.recipes.text.trained import BaseOptions, load_text_model, load_weights, text_spec
 from swarm.storage import checkpoints
 from swarm.storage.run_dir import RunDir, RunRecord
+from swarm.trainer.footprint import check_base_fits
+from swarm.trainer.hardware import pick_device, return_freed_memory_to_os
 
 _MAX_SHARDS = 4096
 
 
-def evaluate(run: str, task: str | None, step: int | None, as_json: bool, **paths: list[str] | None) -> None:
+def evaluate(run: str, task: str | None, step: int | None, as_json: bool, **flags: Any) -> None:
+    options = _base_options(RunDir(run), **{name: flags.pop(name, None) for name in BaseOptions._fields})
     with logging_to("warning"):
-        loss, metrics = score_run(RunDir(run), task, step, **paths)
+        loss, metrics = score_run(RunDir(run), task, step, options, **flags)
     per_token = perplexity(loss) if RunDir(run).record().recipe else None
     result = {"validation_loss": loss, "validation_perplexity": per_token} | ({"metrics": metrics} if metrics else {})
     text = msgspec.json.format(msgspec.json.encode(result), indent=0).decode()  # with null for NaN and infinity
     print(text if as_json else formatting.validation(loss, per_token, metrics))
 
 
-def sample_command(run: str, prompt: str, length: int, temperature: float, seed: int | None, step: int | None) -> None:
+def sample_command(
+    run: str, prompt: str, length: int, temperature: float, seed: int | None, step: int | None, **flags: str | None
+) -> None:
     with logging_to("warning"):
-        text = sample(RunDir(run), prompt, length, temperature, seed, step)
+        text = sample(RunDir(run), prompt, length, temperature, seed, step, _base_options(RunDir(run), **flags))
     print("".join(c if c.isprintable() or c in "\n\t" else repr(c)[1:-1] for c in text))  # no terminal escapes
 
 
-def export(run: str, out: str, merge: bool, dtype: str | None, step: int | None, task: str | None = None) -> None:
+def export(
+    run: str,
+    out: str,
+    merge: bool,
+    dtype: str | None,
+    step: int | None,
+    task: str | None = None,
+    base: str | None = None,
+) -> None:
     record = _record_with_code(folder := RunDir(run), "export")
+    _check_lacks_base(folder, {"base": base})
     if record.recipe and task:
         raise UsageError(f"{run} trained a built-in language model, not a Task: leave --task out")
     check_is_new(Path(out))
     with logging_to("warning"):
         if record.recipe:
-            written = export_run(folder, Path(out), merge, step, dtype)
+            written = export_run(folder, Path(out), merge, step, dtype, base)
         else:
             job, _ = _stored_job(folder, record, task, {})
             written = export_task(folder, job.task, Path(out), merge, step, dtype)
     print(f"wrote {written} to {out}")
 
 
-def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int | None, step: int | None = None) -> str:
+def sample(
+    run: RunDir,
+    prompt: str,
+    length: int,
+    temperature: float,
+    seed: int | None,
+    step: int | None = None,
+    options: BaseOptions | None = None,
+) -> str:
     """The prompt with its continuation or, after training on conversations, the reply to it."""
     if length < 0 or not temperature >= 0:
         raise UsageError("--length and --temperature cannot be negative")
     # Beyond these bounds the choice is greedy or uniform anyway, and the division of the logits would overflow.
     temperature = 0.0 if temperature < 1 / MAX_FACTOR else min(temperature, MAX_FACTOR)
     _record_with_code(run, "sample")
-    model = load_text_model(run, step)
+    model = load_text_model(run, step, options)
     spec, tokenizer = model.spec, model.tokenizer
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(torch.seed() if seed is None else seed % 2**63)
@@ -82,17 +106,40 @@ def sample(run: RunDir, prompt: str, length: int, temperature: float, seed: int 
         return tokenizer.decode(tokens + model.generate(tokens, length, temperature, ends))
 
 
-def score_run(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> Scores:
+def score_run(
+    run: RunDir, task: str | None, step: int | None = None, options: BaseOptions | None = None, **paths: Any
+) -> Scores:
     """The validation loss and metrics of a run's weights."""
     job, config = _stored_job(run, _record_with_code(run, "eval"), task, paths)
-    scores = validation_scores(job.task, trained_model(job.task, run, step), job.validation_batch_size(config))
+    model = (
+        load_weights(run, job.spec, step, options or BaseOptions()) if job.spec else trained_model(job.task, run, step)
+    )
+    scores = validation_scores(job.task, model, job.validation_batch_size(config))
     if scores is None:
         raise UsageError(f"{run.path} has no validation data")
     return scores
 
 
 def evaluate_run(run: RunDir, task: str | None, step: int | None = None, **paths: list[str] | None) -> float:
-    return score_run(run, task, step, **paths).loss
+    return score_run(run, task, step, None, **paths).loss
+
+
+def _base_options(run: RunDir, **flags: str | None) -> BaseOptions:
+    """A base that the run does not hold may be large, so it goes on the best device unless another is named."""
+    if not _check_lacks_base(run, flags):
+        return BaseOptions()
+    options = BaseOptions(flags.get("base"), flags.get("quantize"), pick_device(flags.get("device")))
+    as_worker: dict[str, Any] = {"quantize": options.quantize or "none"}
+    check_base_fits(text_spec(run), Options(**as_worker), options.device, other_way="--device cpu")
+    return_freed_memory_to_os()
+    return options
+
+
+def _check_lacks_base(run: RunDir, flags: dict[str, str | None]) -> bool:
+    lacks_base = bool(run.record().settings.get("adapters_only"))
+    if not lacks_base and (given := [flag(name) for name, value in flags.items() if value]):
+        raise UsageError(f"{given[0]} is for a run with --adapters-only, and {run.path} holds its whole model")
+    return lacks_base
 
 
 def _record_with_code(run: RunDir, command: str) -> RunRecord:

@@ -57,7 +57,7 @@ class CheckpointWriter:
 
     def save(self, path: Path | None = None) -> Future[Path]:
         """Writes the state as it is now, in the background: to `path`, or among the run's checkpoints."""
-        capture = self._state.capture(self._meter.totals())
+        capture = self._state.capture(self._meter.totals(), with_frozen=path is not None)
         if path is None:
             self._journal.close()
             self._restart_interval()

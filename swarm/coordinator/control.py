@@ -67,7 +67,7 @@ class ControlHandler:
             return RunOutline(version(), status.state, False, 0, 0, 0, None, own_loop=True)
         state = self._server.state
         buffer_bytes = sum(each.nbytes for each in state.replica.buffers.values())
-        frozen_bytes = sum(each.nbytes for each in state.master.frozen.values())
+        frozen_bytes = sum(each.nbytes for each in state.master.constants().values()) + state.recipe.base_bytes
         round_samples = status.local_steps * state.config.batch_size
         share = round_samples / (1 + sum(worker.state != "dead" for worker in status.workers))
         token_bytes = share * len(state.recipe.lease_payload(((0, _WEIGHED_SAMPLES),))) / _WEIGHED_SAMPLES

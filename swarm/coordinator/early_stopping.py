@@ -6,11 +6,12 @@ another only if no weights are kept or the disk was full. Both are stored, so a 
 
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
+from torch import Tensor
 
 from swarm.config import Config
 from swarm.coordinator.state import GlobalState
@@ -20,9 +21,10 @@ from swarm.monitor.formatting import plural
 from swarm.storage import best, files
 from swarm.storage.best import Best
 from swarm.storage.run_dir import RunDir
-from swarm.sync.flat import FlatWeights
 
 log = logging.getLogger(__name__)
+
+StateDict = Callable[[], dict[str, Tensor]]
 
 LOSS = "validation_loss"
 _USUAL_MODES = {  # by the words of a metric's name. "accuracy_error" has both kinds, and so gives no warning
@@ -82,13 +84,13 @@ class EarlyStopping:
                 max(ran_out[1], len(self._patience.misses)),
             )
 
-    def judge(self, event: ValidationEvent, values: dict[str, float], model: FlatWeights, is_last: bool) -> None:
-        """`model` has the weights that were scored. `values` has only the finite ones: no other is the best."""
+    def judge(self, event: ValidationEvent, values: dict[str, float], scored: StateDict, is_last: bool) -> None:
+        """`scored` gives the weights that were scored. `values` has only the finite ones: no other is the best."""
         found, now = None, self._patience
         if (value := values.get(self._metric)) is not None:
             found = Best(metric=self._metric, mode=self._mode, value=value, step=event.step, version=event.version)
         if found and self._config.keep_best and found.is_better_than(self._kept):
-            self._keep(found, model)
+            self._keep(found, scored)
         if found and found.is_better_than(now.best):
             now = replace(now, best=found, misses=())
         elif event.version > max((now.best.version if now.best else 0, *now.misses)):  # a resume may repeat steps
@@ -115,9 +117,9 @@ class EarlyStopping:
             return replace(patience, ran_out=(version, limit))
         return patience
 
-    def _keep(self, found: Best, model: FlatWeights) -> None:
+    def _keep(self, found: Best, scored: StateDict) -> None:
         try:
-            best.save(self._run, found, model.state_dict(), self._recipe.stored)
+            best.save(self._run, found, scored(), self._recipe.stored)
         except OSError as error:
             log.warning("cannot keep the weights of step %d in %s: %s", found.step, self._folder, error.strerror)
         self._kept = best.read_record(self._run)  # a failure may have come before the rename or after it

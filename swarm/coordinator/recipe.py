@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from threading import Event
 from typing import Any, NamedTuple
@@ -26,10 +26,22 @@ class Scores(NamedTuple):
     loss: float
     metrics: dict[str, float]
 
+    @classmethod
+    def from_sums(cls, loss: tuple[float, float], metrics: Mapping[str, tuple[float, float]]) -> "Scores | None":
+        """Each is a sum and a count. None if nothing counted toward the loss."""
+        means = {name: total / count for name, (total, count) in metrics.items() if count}
+        return cls(loss[0] / loss[1], means) if loss[1] else None
+
 
 class Validation(NamedTuple):
     model: FlatWeights  # the weights that `score` evaluates
     score: Callable[[Event], Scores | None]  # gives None if the event is set before it is done
+
+
+class ValidationOnWorkers(NamedTuple):
+    samples: int
+    batch_size: int
+    is_required: bool  # or else the coordinator is only slow, and does the last validation itself if no worker is left
 
 
 class Recipe:
@@ -42,6 +54,8 @@ class Recipe:
     needs_user_code = False  # workers must bring the user's code
     for_workers = b""  # sent to each worker as `Plan.recipe`
     loop: LoopSpec | None = None  # set if the workers train in their own loops
+    validation_on_workers: ValidationOnWorkers | None = None  # known after `on_weights_loaded`
+    base_bytes = 0  # of a base model that workers load themselves
 
     # Kept in checkpoints, for the recipe to read on a resume.
     stored: StoredRecipe = None
@@ -58,6 +72,14 @@ class Recipe:
 
     def validation(self, on_copy: bool) -> Validation | None:
         """Of the master weights themselves, or of a second set of weights that can be evaluated during training."""
+        return None
+
+    def validation_payload(self, start: int, stop: int) -> bytes:
+        """What a worker needs to score these validation samples."""
+        return b""
+
+    def base_file(self, digest: str) -> Path | None:
+        """The file of the base model that a worker asks for, if it is on this machine."""
         return None
 
     def perplexity(self, loss: float | None) -> float | None:

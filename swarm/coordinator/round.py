@@ -8,6 +8,7 @@ import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
@@ -21,6 +22,7 @@ from swarm.coordinator.core.commit_log import CommitLog
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.state_machine import CoordinatorStateMachine
 from swarm.coordinator.own_loop import LoggedMetrics
+from swarm.coordinator.served_files import file_piece
 from swarm.coordinator.state import GlobalState
 from swarm.coordinator.traffic import Meter, Totals
 from swarm.errors import CodecError, NonFiniteError, SwarmError
@@ -30,7 +32,7 @@ from swarm.storage.files import JsonLines
 from swarm.storage.journal import Entry, Journal
 from swarm.storage.run_dir import RunDir
 from swarm.storage.snapshot import Download, Snapshot
-from swarm.sync import frozen, serialize
+from swarm.sync import serialize
 from swarm.sync.merge import CheckedUpdate
 
 log = logging.getLogger(__name__)
@@ -87,7 +89,7 @@ class RoundRunner:
         self._journal, self._metrics = journal if state.mode.is_journalled else None, JsonLines(run.metrics_file)
         self._plan = msgspec.msgpack.encode(state.plan)
         self._snapshot: tuple[m.Stamp, Snapshot] | None = None
-        self._frozen: bytes | None = None
+        self._frozen_file = run.frozen_file
         self._final: tuple[m.Stamp, Snapshot] | None = None
         self.logged = LoggedMetrics(state.progress.metrics)
         self._sender_traffic: Traffic | None = None  # of the connection whose message is being handled
@@ -97,6 +99,7 @@ class RoundRunner:
         self.machine = CoordinatorStateMachine(_rules(state, start_workers), incarnation, state.committed, commit_log)
         self.events: deque[Event] = deque()  # for listeners; the server passes them on once its status shows them
         self.ending: e.EndRun | None = None
+        self.on_validated: Callable[[e.ValidationDone], None] = lambda result: None
 
     def receive(self, item: Received | Lost) -> None:
         if isinstance(item, Lost):
@@ -118,6 +121,10 @@ class RoundRunner:
             match actions.popleft():
                 case e.Send(peer, m.Lease() as lease):
                     self._router.send(peer, lease, self._state.recipe.lease_payload(lease.positions))
+                case e.Send(peer, m.Validate(start=start, stop=stop) as request):
+                    self._router.send(peer, request, self._state.recipe.validation_payload(start, stop))
+                case e.ValidationDone() as result:
+                    self.on_validated(result)
                 case e.Merge(CheckedUpdate() as update, weight, scale, with_buffers):
                     self._state.merger.add(update, weight, scale, with_buffers)
                 case e.CloseRound() as closing:
@@ -130,7 +137,7 @@ class RoundRunner:
                 case other:
                     self._act_on_peer(other)
         if self.machine.commit_log.pinned is None:
-            self._snapshot = self._frozen = None
+            self._snapshot = None
 
     def _checked(self, peer: int, header: m.Contribution, payload: m.Payload) -> e.ContributionArrived:
         try:
@@ -148,9 +155,10 @@ class RoundRunner:
 
     def _act_on_peer(self, action: e.Action) -> None:
         match action:
-            case e.Send(peer, m.Frozen() as message):
-                self._frozen = self._frozen or frozen.dump(self._state.master.frozen)
-                self._router.send(peer, message, self._frozen)
+            case e.SendFile(peer, digest):
+                is_frozen = digest == self._state.plan.frozen.hex()
+                path = self._frozen_file if is_frozen else self._state.recipe.base_file(digest)
+                self._router.send(peer, *file_piece(path, action))
             case e.Send(peer, message, payload):
                 self._router.send(peer, message, payload)
             case e.SendWelcome(peer, name):
@@ -231,5 +239,5 @@ def _rules(state: GlobalState, start_workers: int) -> Rules:
         max_workers=config.max_workers,
         rejoin=config.rejoin,
         model_digest=state.plan.manifest.digest(),
-        frozen_digest=state.plan.frozen,
+        frozen_file=state.plan.frozen.hex() if state.master.constants() else "",
     )

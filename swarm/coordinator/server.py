@@ -78,6 +78,7 @@ class Server:
         self._outcome: RunState | None = None
         self._error: BaseException | None = None
         self._summary: Summary | None = None
+        self._last_save: Future[Path] | None = None
         self.config, self.run, self._start_workers = config, RunDir(config.run_dir), start_workers
         self.lobby: Lobby | None = None  # while the run waits for a model, it has no state, runner or checkpoints
         with (
@@ -92,7 +93,10 @@ class Server:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.lobby or (self.runner.machine.ledger.remaining and not self._validator.is_out_of_patience))
+        """For workers: training, or the last validation of a run that was stopped before it."""
+        if self.lobby or self._validator.request_for_workers():
+            return True
+        return bool(self.runner.machine.ledger.remaining) and not self._validator.is_out_of_patience
 
     @property
     def has_begun(self) -> bool:
@@ -206,6 +210,7 @@ class Server:
         self._checkpoints.newest = newest
         resources.callback(self._checkpoints.close)
         self._validator = Validator(self.state, run, self._emit)
+        self.runner.on_validated = self._validator.take_from_workers
         resources.callback(self._validator.close)
         resources.callback(self._close_inbox)  # before anything waits for a thread that may be waiting for a command
         self.lobby = None
@@ -364,6 +369,28 @@ class Server:
             ranks.ping()
         if (ending := self.runner.ending) and ending.failure:
             raise (UsageError if ending.blames_user_code else SwarmError)(ending.failure)
+        if self._is_finished and not (self._stop_asked or self._error):
+            self._validate_last_on_workers()
+
+    def _validate_last_on_workers(self) -> None:
+        """The weights are saved first, since the wait for a worker may be long."""
+        machine, on_workers = self.runner.machine, self.state.recipe.validation_on_workers
+        if on_workers is None or (request := self._validator.request_for_workers()) is None:
+            return
+        self._last_save, attended_at = self._checkpoints.save(), time.monotonic()
+        self.runner.dispatch(request._replace(is_last=True))
+
+        def is_over() -> bool:
+            nonlocal attended_at
+            if on_workers.is_required or any(not worker.trust.flagged for worker in machine.roster.connected()):
+                attended_at = time.monotonic()
+            is_deserted = time.monotonic() - attended_at > self.config.heartbeat_timeout
+            return bool(not machine.validation.is_open or is_deserted or self._stop_asked or self._error)
+
+        log.info("training is done; the workers validate now, and `swarm stop` skips that")
+        self._serve(is_over)
+        if machine.validation.is_open and not (self._stop_asked or self._error):
+            log.warning("no worker is left for the last validation, so the coordinator does it, which is slow")
 
     def _end(self) -> None:
         if self.lobby:
@@ -377,7 +404,8 @@ class Server:
         self._publish()
         if self.runner.machine.sends_final_weights and (count := len(self.runner.machine.roster.connected())):
             log.info("sending the final weights to %s", formatting.plural(count, "worker"))
-        saving = None if self._error else self._checkpoints.save()  # a failed run keeps its last good checkpoint
+        # A failed run keeps its last good checkpoint.
+        saving = None if self._error else self._last_save or self._checkpoints.save()
         ended_at = time.monotonic()
         with ThreadPoolExecutor(1, "swarm-ending") as helper:
             results = helper.submit(self._write_results, saving)
@@ -394,6 +422,8 @@ class Server:
                 validation_loss=validation_loss,
                 validation_perplexity=state.recipe.perplexity(validation_loss),
                 metrics=self.status().metrics,
+                validation_weights=None if validation_loss is None else self._validator.weights,
+                validation_quantize=None if validation_loss is None else self._validator.quantize,
                 parameters=state.master.layout.size,
                 dense_bytes=state.progress.dense_bytes,
                 **self.runner.meter.totals()._asdict(),
@@ -440,7 +470,8 @@ class Server:
                     self._publish()
                 if not (self._outcome or self._is_finished):
                     self._checkpoints.save_if_due()
-                    self._validator.validate_if_due()
+                    if request := self._validator.validate_if_due():
+                        self.runner.dispatch(request)
 
     def _handle(self, item: Received | Lost | Crashed | _Command | None) -> None:
         match item:

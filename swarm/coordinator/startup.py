@@ -26,7 +26,7 @@ from swarm.optim import schedule
 from swarm.optim.placement import Placement
 from swarm.optim.shards import repartition
 from swarm.options import flag
-from swarm.storage import checkpoints, files, tensors
+from swarm.storage import checkpoints, files, frozen, tensors
 from swarm.storage.checkpoints import Checkpoint
 from swarm.storage.files import JsonLines
 from swarm.storage.journal import Journal
@@ -38,7 +38,7 @@ from swarm.sync.replica import Replica
 log = logging.getLogger(__name__)
 
 # What a run had if it was stored before there were these settings.
-_ONCE_UNSTORED = {name: getattr(Config, name) for name in ("schedule", "decay_steps", "outer_whitening")}
+_ONCE_UNSTORED = {name: getattr(Config, name) for name in ("schedule", "decay_steps", "outer_whitening", "validate_on")}
 
 
 def start_or_resume(
@@ -47,12 +47,13 @@ def start_or_resume(
     """The state, the latest commits for workers that reconnect, and the run's newest checkpoint."""
     path = checkpoints.newest_valid(run, source.check, set_aside=True)
     checkpoints.remove_temporaries(run)  # what a kill left half written may be what fills the disk
-    files.temporary_path(run.final_model).unlink(missing_ok=True)
-    checkpoint = checkpoints.load(path) if path else None
-    if checkpoint and not checkpoint.record.progress.version and not any(journal.entries_after(0)):
+    for file in (run.final_model, run.frozen_file):
+        files.temporary_path(file).unlink(missing_ok=True)
+    if path and not checkpoints.version_of(path) and not any(journal.entries_after(0)):
         run.final_model.unlink(missing_ok=True)  # nothing was trained, so any setting may change
         checkpoints.prune(run, keep=0)
-        checkpoint = path = None
+        path = None
+    checkpoint = checkpoints.load(path) if path else None
 
     if checkpoint and path:
         resumed = Resumed(path, checkpoint.record, _previous_settings(run, checkpoint), run.tokenizer)
@@ -70,6 +71,7 @@ def start_or_resume(
         state = new_state(source.open(config, None), config, ranks)
         log.info("a new run in %s", run.path)
     state.recipe.on_weights_loaded(run, is_new=checkpoint is None)
+    state.frozen_file_digest = _store_frozen(state, run, checkpoint.record.frozen if checkpoint else None)
 
     commit_log = _replay(state, run, journal)
     if state.stamp.version:
@@ -104,8 +106,9 @@ def new_state(
         down_codec=str(down),
         optimization=recipe.settings,
         residual_decay=mode.residual_decay(up),
-        frozen=serialize.digest(master.frozen),
+        frozen=serialize.digest(master.constants()),
         loop=recipe.loop,
+        adapters_only=config.adapters_only,
     )
     return GlobalState(
         config=config,
@@ -129,7 +132,7 @@ def _resume(recipe: Recipe, config: Config, checkpoint: Checkpoint, ranks: Optim
     recipe.check_manifest(record.manifest)
     state = new_state(recipe, config, ranks, checkpoint.placement)
     state.master.load(checkpoint.model, "the checkpoint")
-    state.plan = msgspec.structs.replace(state.plan, frozen=serialize.digest(state.master.frozen))
+    state.plan = msgspec.structs.replace(state.plan, frozen=serialize.digest(state.master.constants()))
     master = state.master.views(state.master.weights)
     for index, (name, view) in enumerate(state.master.views(torch.from_numpy(state.replica.values)).items()):
         view.copy_(tensors.join_tree(tree["replica"][name], checkpoint.state))
@@ -140,6 +143,19 @@ def _resume(recipe: Recipe, config: Config, checkpoint: Checkpoint, ranks: Optim
     state.committed, state.progress = Positions.of(record.committed), record.progress
     state.stamp = Stamp(record.progress.version, state.replica.digest())
     return state
+
+
+def _store_frozen(state: GlobalState, run: RunDir, known_digest: str | None) -> str | None:
+    """Returns the digest of the run's file of frozen tensors. A run of format 1 gets that file when it is resumed."""
+    if not (constants := state.master.constants()):
+        run.frozen_file.unlink(missing_ok=True)  # of an earlier start that trained nothing
+        return None
+    if known_digest and run.frozen_file.exists() and files.file_digest(run.frozen_file) == known_digest:
+        return known_digest
+    try:
+        return frozen.write(run.frozen_file, constants)
+    except OSError as error:
+        raise SwarmError(f"cannot write {run.frozen_file}: {error.strerror}; fix that and start again") from None
 
 
 def _restore_optimizer(mode: Mode, checkpoint: Checkpoint) -> None:
@@ -198,8 +214,7 @@ def _warn_of_a_missed_decay(state: GlobalState) -> None:
 
 
 def _empty_commit_log(state: GlobalState) -> CommitLog:
-    frozen_bytes = sum(parameter.nbytes for parameter in state.master.frozen.values())
-    return CommitLog(state.stamp, state.replica.values.nbytes, frozen_bytes)
+    return CommitLog(state.stamp, state.replica.values.nbytes)
 
 
 def _previous_settings(run: RunDir, checkpoint: Checkpoint) -> dict[str, Any]:

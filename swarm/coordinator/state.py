@@ -36,6 +36,7 @@ class GlobalState:
     recipe: Recipe
     plan: Plan
     down_codec: Codec
+    frozen_file_digest: str | None = None  # once the run directory has that file
 
     # Changed by each commit.
     master: FlatWeights
@@ -64,10 +65,10 @@ class GlobalState:
         final = Replica(self.master.weights, self.replica.buffers)
         return Stamp(self.stamp.version, final.digest()), Snapshot(final, folder)
 
-    def capture(self, totals: Totals) -> PendingCheckpoint:
+    def capture(self, totals: Totals, with_frozen: bool = False) -> PendingCheckpoint:
         """A checkpoint of this moment, which another thread may write while training goes on."""
         optimizer = self.mode.optimizer.capture()
-        replica = self.master.views(torch.from_numpy(self.replica.values))
+        replica = self.master.views(torch.from_numpy(self.replica.values)) if self.stamp.version else None
         held: dict[str, Tensor] = {}
         record = CheckpointRecord(
             progress=msgspec.structs.replace(self.progress, step=self.step, **totals._asdict()),
@@ -81,10 +82,13 @@ class GlobalState:
             optimizer=self.mode.optimizer.kind,
             state=tensors.split_tree({"replica": replica, "rng": torch.get_rng_state()} | optimizer.tree, held),
             sharding=optimizer.sharding,
+            frozen=None if with_frozen else self.frozen_file_digest,
         )
-        model = {name: tensor for name, tensor in self.master.state().items() if name not in optimizer.holds}
+        constants = {name: tensor.detach() for name, tensor in self.master.constants().items()}
+        left_out = {*optimizer.holds, *(constants if record.frozen else ())}
+        model = {name: tensor for name, tensor in (self.master.state() | constants).items() if name not in left_out}
         capture = PendingCheckpoint(
-            record, CopyOnWriteTensors(model, constant=self.master.frozen), CopyOnWriteTensors(held), optimizer.shards
+            record, CopyOnWriteTensors(model, constant=constants), CopyOnWriteTensors(held), optimizer.shards
         )
         self._readers += capture.sources
         return capture

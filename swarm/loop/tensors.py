@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from swarm.bus.messages import LoopSpec, Manifest, Model, ModelOffer, Plan, TensorSpec
 from swarm.errors import UsageError, first_few
-from swarm.sync import frozen, serialize
+from swarm.sync import serialize
+from swarm.sync.base_digests import base_difference, base_digests
 from swarm.sync.flat import change_of_form, check_carriable, form_of, plain_name
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class ModelTensors:
             for spec in self._manifest().tensors
         )
         difference = Manifest(ours, 0).difference(plan.manifest)
-        if difference := difference or frozen.base_difference(self._base_digests, plan.loop.base):
+        if difference := difference or base_difference(self._base_digests, plan.loop.base):
             raise UsageError(f"this model is not the run's: {difference}")
 
     def check_trainable(self) -> None:
@@ -106,7 +107,7 @@ class ModelTensors:
 
     @cached_property
     def _base_digests(self) -> dict[str, str]:
-        return frozen.base_digests(self._base, self._base)
+        return base_digests(self._base, self._base)
 
     def _manifest(self) -> Manifest:
         specs = (

@@ -55,7 +55,7 @@ class LoopWorker:
         hardware = describe_hardware(tensors.device, torch.get_num_threads(), ranks.size)
         parameters = sum(each.numel() for each in tensors.trained.values())
         hello = m.Hello(name, secrets.randbits(63), hardware, parameters)
-        self._client = SyncClient(join, timeouts, self._build, hello, tensors.offer)
+        self._client = SyncClient(join, timeouts, self._build, hello, tensors.offer, self._keep_waiting)
 
     @property
     def finished(self) -> bool:
@@ -104,7 +104,7 @@ class LoopWorker:
                 wait_s = 0.0
             elif isinstance(work := client.next_work(), Train):
                 self._work = work
-            elif work:
+            elif isinstance(work, Encode):
                 self._contribute(work)
             else:
                 wait_s = _WAKE_S
@@ -168,6 +168,10 @@ class LoopWorker:
         assert isinstance(sync, WeightSync)
         sync.reset(None)
         sync.before_step()
+
+    def _keep_waiting(self) -> bool:
+        self._ranks.keep_alive()
+        return True
 
     def _build(self, plan: m.Plan) -> LoopModel:
         self._tensors.check_same(plan)

@@ -39,6 +39,11 @@ def validation(value: float, perplexity: float | None, metrics: Mapping[str, flo
     return ", ".join([f"validation loss {loss(value)}", *known, *named(metrics or {})])
 
 
+def validated_by_workers(version: int, quantize: str | None) -> str:
+    """Which weights such a validation is of, as a remark after its figures."""
+    return f" (on workers, of the replica at version {version}{f' with --quantize {quantize}' if quantize else ''})"
+
+
 def latest_results(run: Status) -> list[str]:
     """One line with the last validation and the metrics, or none if there are neither."""
     if run.validation_loss is not None:
@@ -76,7 +81,8 @@ def saving(times: float) -> str:
 def summary(run: Summary) -> str:
     results = [] if run.loss is None else [f"training loss {loss(run.loss)}"]
     if run.validation_loss is not None:
-        results.append(validation(run.validation_loss, run.validation_perplexity, run.metrics))
+        remark = validated_by_workers(run.version, run.validation_quantize) * (run.validation_weights == "replica")
+        results.append(validation(run.validation_loss, run.validation_perplexity, run.metrics) + remark)
     lines = [
         f"{run.state} at step {run.step} after {duration(run.seconds)}" + "; " * bool(results) + ", ".join(results)
     ]

@@ -21,9 +21,9 @@ from swarm.options import flag
 from swarm.recipes.fingerprint import data_difference
 from swarm.recipes.job import Job, check_memory, unused_settings
 from swarm.recipes.stored import SampleMark, parse_record
-from swarm.recipes.task_recipe import TaskRecipe, stored_weights
+from swarm.recipes.task_recipe import TaskRecipe, adapter_weights, stored_weights
 from swarm.recipes.text import init_from
-from swarm.recipes.text.recipe import TextJob, TextRecipe, fixed_settings
+from swarm.recipes.text.recipe import TextJob, TextRecipe, fixed_settings, with_moved_base
 from swarm.recipes.text.spec import TextSpec
 from swarm.storage import checkpoints
 from swarm.storage.run_dir import stored_settings
@@ -51,15 +51,19 @@ def _open_recipe(task: Task | None, local_workers: int, config: Config, resumed:
     if resumed:
         spec, marks = parse_record(resumed.record, resumed.path)
         tokenizer = resumed.tokenizer
-        _check_same_model(resumed.record.settings, spec, config, has_task)
+        before = resumed.record.settings
+        if spec and (moved := with_moved_base(spec, config)):
+            spec, before = moved, before | {"model": moved.model}
+        _check_same_model(before, spec, config, has_task)
     elif config.init_from is not None and has_task:
-        initial = stored_weights(Path(weights_name(config.init_from, config)))
+        name = weights_name(config.init_from, config)
+        initial = adapter_weights(name) or stored_weights(Path(name))
     elif config.init_from is not None:
         initial = init_from.initial_weights(config)
         spec, tokenizer = initial.spec, checkpoints.tokenizer_near(initial.source)
     job = build_job(task, config, spec, tokenizer, is_resume=resumed is not None)
     check_memory(job, config, local_workers)
-    recipe = (TaskRecipe if has_task else TextRecipe)(job, config, initial, is_resumed=resumed is not None)
+    recipe = (TaskRecipe if has_task else TextRecipe)(job, config, initial, resumed)
     if resumed:
         _check_same_data(recipe, resumed, marks)
         _log_optimizer_changes(resumed.settings, config, job.task)

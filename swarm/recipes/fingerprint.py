@@ -21,7 +21,7 @@ from msgspec import Struct
 from torch import nn
 
 from swarm.errors import ProtocolError, first_few
-from swarm.recipes.forward import eval_loss
+from swarm.recipes.forward import eval_loss, evaluating
 from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.order import sample_indices
 from swarm.recipes.stored import SampleMark
@@ -54,6 +54,13 @@ class Fingerprint(Struct, frozen=True):
         return self.loss is None and _is_deterministic(self.samples)
 
 
+class ValidationMarks(Struct, frozen=True):
+    """Goes with each request to validate, since a worker reads the samples from its own copy."""
+
+    samples: int
+    marks: tuple[SampleMark, ...]
+
+
 class TaskDescription(Struct, frozen=True):
     """`Plan.recipe` for swarm's own trainer: how to build the built-in model, or how to recognize a user's Task."""
 
@@ -80,6 +87,10 @@ def fingerprint_task(task: Task, model: FlatModel) -> Fingerprint:
         loss = None
     optimizer = _optimizer_summary(task, model)
     return Fingerprint(marks, _layer_counts(model), optimizer, serialize.digest(model.state()), loss)
+
+
+def mark_validation(data: Dataset) -> ValidationMarks:
+    return ValidationMarks(len(data), _marks(data)[:_MIN_SAMPLES])
 
 
 def task_difference(task: Task, model: FlatModel, run: Fingerprint, with_optimizer: bool) -> str | None:
@@ -206,15 +217,9 @@ def _names_summary(names: list[str]) -> str:
 
 
 def _probe_loss(task: Task, model: FlatModel, marks: tuple[SampleMark, ...]) -> float | None:
-    modes = [(module, module.training) for module in model.module.modules()]
-    buffers = serialize.host_copy(model.buffers())
-    model.module.eval()
-    try:
-        loss, count = eval_loss(task, model, [task.data[mark.index] for mark in marks[:_LOSS_SAMPLES]])
-        return loss if count and math.isfinite(loss) else None
-    except Exception:  # it may need a GPU; if it is broken, training will tell
-        return None
-    finally:
-        model.set_buffers(buffers)
-        for module, training in modes:
-            module.training = training
+    with evaluating(model):
+        try:
+            loss, count = eval_loss(task, model, [task.data[mark.index] for mark in marks[:_LOSS_SAMPLES]])
+        except Exception:  # it may need a GPU; if it is broken, training will tell
+            return None
+    return loss if count and math.isfinite(loss) else None

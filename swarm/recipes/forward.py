@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import time
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import Context, ContextVar, copy_context
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.data import default_collate
 
+from swarm.coordinator.core.validation import add_sums
 from swarm.coordinator.early_stopping import LOSS
 from swarm.coordinator.recipe import Scores
 from swarm.errors import UsageError
@@ -32,6 +34,7 @@ T = TypeVar("T")
 Observer = Callable[[], AbstractContextManager[object]]
 
 _MAX_NAME = 64  # characters in a metric's name
+_TIMED_S = 2.0  # a batch that takes this long tells enough
 
 _observer: ContextVar[Observer | None] = ContextVar("observer", default=None)
 
@@ -40,12 +43,16 @@ def seeded_model(
     task: Task, seed: int, device: torch.device = CPU, frozen_matrices: torch.dtype | None = None
 ) -> FlatModel:
     """The Task's model with the initial weights that `seed` gives it."""
+    return FlatModel(seeded_module(task, seed), device, frozen_matrices)
+
+
+def seeded_module(task: Task, seed: int) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         module = task.model()
     if not isinstance(module, nn.Module):
         raise UsageError(f"Task.model returned {type(module).__name__}, not a torch.nn.Module")
-    return FlatModel(module, device, frozen_matrices)
+    return module
 
 
 def trained_model(task: Task, run: RunDir, step: int | None) -> FlatModel:
@@ -82,13 +89,41 @@ def validation_scores(task: Task, model: FlatModel, batch_size: int, cancel: Eve
     for samples in _batches(data, batch_size):
         if cancel and cancel.is_set():
             return None
-        means = {LOSS: eval_loss(task, model, samples), **_batch_metrics(task, model, samples)}
-        for name, (mean, count) in means.items():
-            if count:
-                total, counted = sums.get(name, (0.0, 0))
-                sums[name] = total + mean * count, counted + count
-    metrics = {name: total / counted for name, (total, counted) in sums.items()}
-    return Scores(metrics.pop(LOSS), metrics) if LOSS in metrics else None
+        add_sums(sums, batch_sums(task, model, samples))
+    return Scores.from_sums(sums.pop(LOSS, (0.0, 0.0)), sums)
+
+
+def batch_sums(task: Task, model: FlatModel, samples: list[Any]) -> dict[str, tuple[float, float]]:
+    """The loss and each metric, as a sum and the number of items that it is over."""
+    means = {LOSS: eval_loss(task, model, samples), **_batch_metrics(task, model, samples)}
+    return {name: (mean * count, count) for name, (mean, count) in means.items() if count}
+
+
+@contextmanager
+def evaluating(model: FlatModel) -> Iterator[None]:
+    """In eval mode. Afterwards the model has its modes and its buffers back."""
+    modes, buffers = {each: each.training for each in model.module.modules()}, serialize.host_copy(model.buffers())
+    model.module.eval()
+    try:
+        yield
+    finally:
+        model.module.train(modes[model.module])  # which a model may override, to undo what its eval mode did
+        model.set_buffers(buffers)
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def validation_seconds(task: Task, model: FlatModel, batch_size: int, enough: float) -> float:
+    """What a validation would take here, from ever larger batches until one shows that it is less than `enough`."""
+    data, size = task.validation or (), 1
+    with evaluating(model), torch.random.fork_rng(devices=[]):
+        while True:
+            began_at = time.perf_counter()
+            batch_sums(task, model, [data[index] for index in range(size)])
+            seconds = time.perf_counter() - began_at
+            if seconds * len(data) / size < enough or seconds > _TIMED_S or size >= min(batch_size, len(data)):
+                return seconds * len(data) / size
+            size = min(4 * size, batch_size, len(data))
 
 
 def validation_loss(task: Task, model: FlatModel, batch_size: int) -> float | None:
@@ -106,16 +141,11 @@ def metric_names(task: Task, model: FlatModel, batch_size: int, wanted: str) -> 
     if task.metrics is None:
         return []
     names: dict[str, object] = {}
-    modes, buffers = {each: each.training for each in model.module.modules()}, serialize.host_copy(model.buffers())
-    model.module.eval()
-    with torch.random.fork_rng(devices=[]):
+    with evaluating(model), torch.random.fork_rng(devices=[]):
         for samples in _batches(task.validation, batch_size):
             names |= _batch_metrics(task, model, samples)
             if wanted in (LOSS, *names):
                 break
-    model.set_buffers(buffers)
-    for module, was_training in modes.items():
-        module.training = was_training
     return list(names)
 
 

@@ -23,6 +23,7 @@ class _Settings(Struct):
 
 def inherit(*layers: Mapping[str, Any]) -> Config:
     """Later layers of settings override earlier ones, and all of them override what was saved."""
+    layers = tuple(map(_with_adapter_as_initial_weights, layers))
     given = {name: value for layer in layers for name, value in layer.items()}
     saved, remark = _saved_settings(given)
     try:
@@ -34,6 +35,15 @@ def inherit(*layers: Mapping[str, Any]) -> Config:
             if str(without_saved) == str(error):  # the saved settings are not to blame
                 raise error from None
         raise UsageError(f"{error}. {remark}") from None
+
+
+def _with_adapter_as_initial_weights(layer: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers loads an adapter's folder as a model, so `--model hf:ADAPTER_DIR` means --init-from."""
+    folder = hf_source(model) if isinstance(model := layer.get("model"), str) else None
+    has = [os.path.isfile(os.path.join(folder, name)) for name in ("adapter_config.json", "config.json") if folder]
+    if has != [True, False] or layer.get("init_from"):
+        return layer
+    return {name: value for name, value in layer.items() if name != "model"} | {"init_from": folder}
 
 
 def _saved_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
@@ -53,8 +63,15 @@ def _saved_settings(given: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
 
 def _model_settings(weights: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that define the weights' model. One that contradicts them is refused when they are loaded."""
-    from swarm.storage.weights import read_recipe  # it imports torch, which a mistyped flag need not wait for
+    # These import torch, which a mistyped flag need not wait for.
+    from swarm.recipes import adapters
+    from swarm.storage.weights import read_recipe
 
+    if given.get("model") != "llama" and (adapter := adapters.find(weights)):
+        base, own = adapter.settings.base_model_name_or_path, adapter.lora()
+        if not (base or given.get("model")):
+            raise UsageError(f"{weights} is an adapter that does not name its base model: give --model hf:NAME_OR_DIR")
+        return {"model": f"hf:{base}", "lora_rank": own.rank, "lora_alpha": own.alpha, "lora_targets": own.targets}
     path = Path(hf_source(weights) or os.path.expanduser(weights))
     spec = parse_spec(read_recipe(path), path)
     if spec is None or absolute_name(str(given.get("model", spec.model))) != spec.model:
@@ -64,4 +81,5 @@ def _model_settings(weights: str, given: Mapping[str, Any]) -> dict[str, Any]:
         settings["tokenizer"] = spec.tokenizer
     if spec.hf and (lora := spec.hf.lora) and given.get("lora_rank", lora.rank):
         settings |= {"lora_rank": lora.rank, "lora_alpha": lora.alpha, "lora_targets": lora.targets}
+        settings["adapters_only"] = spec.hf.adapters_only
     return settings

@@ -19,13 +19,13 @@ from swarm import host
 from swarm.bus.messages import OptimizerSettings, Ranges
 from swarm.config import OPTIMIZER_SETTINGS, Config, codecs, is_non_default, min_local_steps, peak_lr
 from swarm.coordinator.early_stopping import check_settings, criterion
-from swarm.coordinator.recipe import warn_if_short
-from swarm.errors import UsageError, first_few
+from swarm.coordinator.recipe import ValidationOnWorkers, warn_if_short
+from swarm.errors import UsageError, first_few, first_line
 from swarm.limits import MAX_RUN_SAMPLES
 from swarm.monitor.formatting import plural
 from swarm.optim import inner, matrices, schedule
 from swarm.options import flag
-from swarm.recipes.forward import metric_names
+from swarm.recipes.forward import metric_names, seeded_model, validation_seconds
 from swarm.recipes.grpo.policies import is_policy
 from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import INDEX_BYTES
@@ -40,6 +40,8 @@ log = logging.getLogger(__name__)
 
 
 _DEFAULT_STEPS = 1000
+SLOW_VALIDATION_S = 300.0  # on the coordinator; a slower one goes to the workers
+_SURELY_QUICK = 10**9  # parameters times validation samples, below which a validation is not even timed
 
 
 class ModelSize(NamedTuple):
@@ -77,6 +79,9 @@ class Job:
         """None if the model must be built to be counted."""
         return None
 
+    def coordinator_model(self, seed: int) -> FlatModel:
+        return seeded_model(self.task, seed)
+
     def is_pretraining(self, config: Config) -> bool:
         """Whether the run is known to train a language model from random weights."""
         return False
@@ -86,6 +91,17 @@ class Job:
 
     def validation_batch_size(self, config: Config) -> int:
         return config.batch_size
+
+    def validation_seconds(self, config: Config, model: FlatModel | None) -> float:
+        """On the coordinator. Infinite if it cannot validate. Only a job that knows its size can do without `model`."""
+        assert model
+        if sum(each.numel() for each in model.state().values()) * len(self.task.validation or ()) < _SURELY_QUICK:
+            return 0.0
+        try:
+            return validation_seconds(self.task, model, self.validation_batch_size(config), SLOW_VALIDATION_S)
+        except Exception as error:  # it may need a GPU
+            log.warning("the Task's validation fails on the coordinator, so workers will do it: %s", first_line(error))
+            return math.inf
 
     def lease_payload(self, positions: Ranges, seed: int) -> bytes:
         """The samples that go out with a lease. There are none where workers have their own copy of the data."""
@@ -182,11 +198,23 @@ def log_warnings(job: Job, config: Config, model: FlatModel | None, settings: Op
     warn_if_short(config, settings.steps)
 
 
-def check_validation(job: Job, config: Config, model: FlatModel) -> None:
-    """So that a fault in the metrics, --keep-best or --patience shows at the start, before the settings are saved."""
-    names = metric_names(job.task, model, job.validation_batch_size(config), wanted=criterion(config)[0])
-    if config.keep_best or config.patience:
-        check_settings(config, names)
+def plan_validation(job: Job, config: Config, model: FlatModel | None) -> ValidationOnWorkers | None:
+    """None if the coordinator validates. A fault in the metrics, --keep-best or --patience shows here, at the start."""
+    task, batch_size, wanted = job.task, job.validation_batch_size(config), criterion(config)[0]
+    samples, seconds = len(task.validation) if task.validation is not None else 0, 0.0
+    if samples and config.validate_on != "coordinator":
+        seconds = math.inf if config.validate_on == "workers" else job.validation_seconds(config, model)
+    if config.keep_best or config.patience or task.metrics:
+        names = None if not samples else [wanted] * bool(task.metrics)  # only a worker can tell whether it is there
+        if samples and model and seconds < math.inf:
+            names = metric_names(task, model, batch_size, wanted)
+        if config.keep_best or config.patience:
+            check_settings(config, names)
+    if seconds <= SLOW_VALIDATION_S:
+        return None
+    if seconds < math.inf:
+        log.info("workers will validate, since that would take about %.0f minutes here (--validate-on)", seconds / 60)
+    return ValidationOnWorkers(samples, batch_size, is_required=seconds == math.inf)
 
 
 def check_lbfgs(config: Config, task: Task) -> None:

@@ -2,25 +2,29 @@
 
 import shutil
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 from torch import Tensor
 
 from swarm.config import Config
-from swarm.coordinator.recipe import Recipe, Validation
+from swarm.coordinator.recipe import Recipe, Resumed, Validation
 from swarm.errors import UsageError
 from swarm.optim.matrices import hidden_matrices
-from swarm.recipes.fingerprint import TaskDescription, fingerprint_task
-from swarm.recipes.forward import seeded_model, validation_scores
-from swarm.recipes.job import Job, check_lbfgs, check_validation, log_warnings, optimizer_settings
+from swarm.recipes import adapters
+from swarm.recipes.fingerprint import TaskDescription, fingerprint_task, mark_validation
+from swarm.recipes.forward import validation_scores
+from swarm.recipes.grpo.policies import has_reference
+from swarm.recipes.job import Job, check_lbfgs, log_warnings, optimizer_settings, plan_validation
 from swarm.recipes.optimizers import optimizer_factory
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.spec import TextSpec, parse_spec
 from swarm.storage import files
 from swarm.storage.run_dir import RunDir
 from swarm.storage.weights import read_weights
+from swarm.sync.flat import AdapterModel
 from swarm.sync.serialize import is_exact, name_of
 
 
@@ -28,6 +32,13 @@ class InitialWeights(NamedTuple):
     tensors: Mapping[str, Tensor]
     spec: TextSpec | None  # None for a user's Task
     source: Path
+    adapter: adapters.Adapter | None = None  # in place of the tensors
+
+
+def adapter_weights(name: str) -> InitialWeights | None:
+    """None unless `name` is an adapter as peft saves it."""
+    adapter = adapters.find(name)
+    return adapter and InitialWeights({}, None, adapter.folder, adapter)
 
 
 def stored_weights(path: Path) -> InitialWeights:
@@ -38,15 +49,18 @@ def stored_weights(path: Path) -> InitialWeights:
 
 class TaskRecipe(Recipe):
     def __init__(
-        self, job: Job, config: Config, initial: InitialWeights | None = None, is_resumed: bool = False
+        self, job: Job, config: Config, initial: InitialWeights | None = None, resumed: Resumed | None = None
     ) -> None:
         self.job, self._config = job, config
         check_lbfgs(config, job.task)
-        self._model = seeded_model(job.task, config.seed)
+        self._model = job.coordinator_model(config.seed)
         self._describe()  # while the model has the seed's weights, which are all that a new worker has
         if initial:
             self._load(initial)
-        super().__init__(self._model, optimizer_settings(job, config, self._model, is_resumed))
+        had_initial = resumed and any(spec.role == "initial" for spec in resumed.record.manifest.tensors)
+        if had_initial or (initial and has_reference(self._model.module)):
+            self._model.keep_initial()
+        super().__init__(self._model, optimizer_settings(job, config, self._model, resumed is not None))
         self.samples, self.make_optimizer = len(job.task.data), optimizer_factory(job.task, lambda: self._model)
         self.matrices = hidden_matrices(self._model.module) if config.outer_whitening else ()
 
@@ -58,6 +72,17 @@ class TaskRecipe(Recipe):
 
     def _load(self, initial: InitialWeights) -> None:
         model, state, may_round = self._model, self._model.state(), self._config.allow_lossy_cast
+        if initial.adapter:
+            adapters.load(initial.adapter, model)
+            return
+        if initial.spec and initial.spec.hf and (lora := initial.spec.hf.lora):
+            is_adapters_only = initial.spec.hf.adapters_only
+            if isinstance(model, AdapterModel):  # of a whole run too, it takes only the adapters
+                initial = initial._replace(tensors={n: initial.tensors[n] for n in initial.tensors if "lora_" in n})
+            elif is_adapters_only:  # the model keeps the base that it was built with
+                adapters.check_scale(model.module, lora.rank, lora.alpha, initial.source)
+                base = {name: tensor for name, tensor in state.items() if name not in model.trained}
+                initial = initial._replace(tensors=base | dict(initial.tensors))
         for name, own_name in model.aliases.items():
             dtype = state[own_name].dtype
             if not may_round and name in initial.tensors and not is_exact(tensor := initial.tensors[name], dtype):
@@ -75,15 +100,22 @@ class TaskRecipe(Recipe):
         if task.validation is None:
             return None
         if on_copy:
-            model = seeded_model(task, self._config.seed)
+            model = self.job.coordinator_model(self._config.seed)
             for name, parameter in model.frozen.items():  # they never change, so both models share them
                 parameter.data = self._model.frozen[name].data
         batch_size = self.job.validation_batch_size(self._config)
         return Validation(model, partial(validation_scores, task, model, batch_size))
 
+    def validation_payload(self, start: int, stop: int) -> bytes:
+        return self._validation_marks
+
+    @cached_property
+    def _validation_marks(self) -> bytes:
+        return msgspec.msgpack.encode(mark_validation(self.job.task.validation or ()))
+
     def on_weights_loaded(self, run: RunDir, is_new: bool) -> None:
         self.job.check_model(self._model.module)
-        check_validation(self.job, self._config, self._model)
+        self.validation_on_workers = plan_validation(self.job, self._config, self._model)
         if is_new or not run.tokenizer.exists():
             for outdated in (files.temporary_path(run.tokenizer), run.tokenizer):  # left by an earlier start
                 shutil.rmtree(outdated, ignore_errors=True)

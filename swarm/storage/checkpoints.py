@@ -3,12 +3,17 @@
 A checkpoint is a directory. It is written under a temporary name, synced and renamed, so a crash never leaves half of
 one. checkpoint.json holds a digest of every tensor file. In memory, the master weights and the optimizer's state are
 always a list of shards; an unsharded checkpoint is read as a single shard.
+
+A run's own checkpoints leave the frozen tensors to the run's one copy of them. One that is saved elsewhere is complete.
 """
 
+import dataclasses
 import logging
+import os
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,11 +28,10 @@ from swarm.errors import SwarmError, UsageError
 from swarm.events import CommitEvent
 from swarm.optim.placement import Placement, PlacementError, PlacementPiece
 from swarm.optim.shards import LazyTensors, StateTree, merge, repartition
-from swarm.storage import files, tensors
+from swarm.storage import files, frozen, tensors
 from swarm.storage.files import JsonLines, StoredRecipe
-from swarm.storage.run_dir import CHECKPOINT_RECORD, RunDir
-from swarm.storage.tensors import CopyOnWriteTensors
-from swarm.sync import serialize
+from swarm.storage.run_dir import CHECKPOINT_RECORD, FROZEN_FILE, RunDir
+from swarm.storage.tensors import CopyOnWriteTensors, LazySource
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +63,7 @@ class CheckpointRecord(Struct, frozen=True, kw_only=True):
     state: dict[str, Any]  # replica, optimizer and RNG: a tree that points into the state file
     sharding: Sharding | UnsetType = UNSET  # if set, the master weights and the optimizer are in the shards
     digests: dict[str, str] = {}
+    frozen: str | None = None  # the digest of the run's file of frozen tensors, unless they are in the checkpoint
 
     @property
     def file_names(self) -> list[str]:
@@ -107,18 +112,19 @@ class Checkpoint:
         shards = repartition(self.shards, self.placement, placement)
         tree = {key: value for key, value in self.record.state.items() if key != "optimizer"}
         model, state = LazyTensors(), lazy_subset(self.state, *tree)
+        elsewhere = {spec.name for spec in frozen.specs(self.record.manifest) if self.record.frozen}
         for name in self.model:
-            if name not in placement.shapes:
+            if name not in placement.shapes and name not in elsewhere:
                 model.link(name, self.model, name)
         if placement.ranks > 1:
             sharding = Sharding(placement.pieces, tuple(shard.tree for shard in shards))
             record = replace(self.record, state=tree, sharding=sharding)
             return PendingCheckpoint(
-                record, _LazySource(model), _LazySource(state), [_LazySource(lazy_subset(s.tensors)) for s in shards]
+                record, LazySource(model), LazySource(state), [LazySource(lazy_subset(s.tensors)) for s in shards]
             )
         record = replace(self.record, state=tree | {"optimizer": shards[0].tree["optimizer"]}, sharding=UNSET)
         state = lazy_subset(shards[0].tensors, "optimizer/", into=state)
-        return PendingCheckpoint(record, _LazySource(_merged_model(shards, placement, model)), _LazySource(state))
+        return PendingCheckpoint(record, LazySource(_merged_model(shards, placement, model)), LazySource(state))
 
 
 def save(capture: PendingCheckpoint, path: Path, tokenizer: Path | None = None) -> None:
@@ -175,7 +181,21 @@ def check_same_run(path: Path, run: RunDir, manifest: Manifest) -> None:
 
 def load(path: Path) -> Checkpoint:
     record = verify(path)
+    checkpoint = _read(path, record)
+    if record.state["replica"] is not None:
+        return checkpoint
+    state, names = lazy_subset(checkpoint.state), checkpoint.placement.shapes  # at version 0 it is the master weights
+    for name in names:
+        state.link(f"replica/{name}", checkpoint.model, name)
+    tree = record.state | {"replica": {name: {"$tensor": f"replica/{name}"} for name in names}}
+    return dataclasses.replace(checkpoint, record=replace(record, state=tree), state=state)
+
+
+def _read(path: Path, record: CheckpointRecord) -> Checkpoint:
+    model: Mapping[str, Tensor]
     state, *shard_files, model = (tensors.Reader(path / name) for name in record.file_names)
+    if record.frozen:
+        model = lazy_subset(model, into=frozen.read(_frozen_file(path, record.frozen), record.manifest))
     shapes = {spec.name: spec.shape for spec in record.manifest.tensors if spec.role == "trained"}
     if record.sharding is UNSET:
         shard = lazy_subset(state, "optimizer/")
@@ -192,6 +212,25 @@ def load(path: Path) -> Checkpoint:
         return Checkpoint(record, _merged_model(shards, placement, model), state, placement, shards)
     except PlacementError as error:
         raise UsageError(f"{path / CHECKPOINT_RECORD} is damaged: {error}") from None
+
+
+def _frozen_file(checkpoint: Path, digest: str) -> Path:
+    """A fault in it is not the checkpoint's, so `verify` does not look at it."""
+    # The checkpoint or its folder may be a link, so the run is looked for both ways.
+    runs = [Path(find(checkpoint)).parent.parent for find in (os.path.abspath, os.path.realpath)]
+    for path in (folder / FROZEN_FILE for folder in dict.fromkeys([checkpoint, *runs])):
+        with suppress(OSError):
+            if files.file_digest(path) == digest:
+                return path
+    if (run := next((RunDir(each) for each in runs if RunDir(each).record_file.exists()), None)) is None:
+        raise UsageError(
+            f"{checkpoint} was taken out of its run, which holds its frozen weights: copy the run's {FROZEN_FILE} "
+            "into it. `swarm save --to` writes a checkpoint that is complete"
+        )
+    raise UsageError(
+        f"{run.frozen_file} is missing, cut short or altered: restore it. Any run that started from the same weights "
+        "has the same file, and so has a worker that downloaded it, in its cache"
+    )
 
 
 def verify(path: Path, check: RecipeCheck | None = None) -> CheckpointRecord:
@@ -249,11 +288,11 @@ def at_step(run: RunDir, step: int) -> Path:
 def _newest_first(run: RunDir) -> list[Path]:
     """Sorted by version, since a change of batch size renumbers the steps. Unreadable ones come first."""
     paths = [path for path in run.checkpoints.glob("step_*") if re.fullmatch(r"step_\d+(\.replaced)?", path.name)]
-    versions = {path: _version(path) for path in paths}
+    versions = {path: version_of(path) for path in paths}
     return sorted(paths, key=lambda p: (versions[p] is None, versions[p] or 0, not p.suffix), reverse=True)
 
 
-def _version(path: Path) -> int | None:
+def version_of(path: Path) -> int | None:
     try:
         return files.read_json(path / CHECKPOINT_RECORD, CheckpointRecord).progress.version
     except UsageError:
@@ -280,7 +319,7 @@ def prune(run: RunDir, keep: int, written: Path | None = None, check: RecipeChec
         except PermissionError as error:  # on Windows, while anybody reads it
             log.warning("cannot remove %s before the next checkpoint: %s", path, error.strerror)
     remove_temporaries(run)
-    return min((_version(path) or 0 for path in kept), default=0)
+    return min((version_of(path) or 0 for path in kept), default=0)
 
 
 def remove_temporaries(run: RunDir) -> None:
@@ -292,7 +331,7 @@ def _is_usable(path: Path, newest: Path | None, check: RecipeCheck | None) -> bo
     """Whether a resume could use this checkpoint. If it is damaged, it is set aside."""
     try:
         version = verify(path, check).progress.version
-        if newest and version > (_version(newest) or 0):
+        if newest and version > (version_of(newest) or 0):
             raise UsageError(f"{path / CHECKPOINT_RECORD} has version {version}, which the run has not reached")
     except files.NewerFormatError:
         return False
@@ -325,21 +364,3 @@ def _merged_model(shards: list[StateTree], placement: Placement, untrained: Mapp
     for name in placement.shapes:
         model.link(name, merged, _MASTER + name)
     return model
-
-
-class _LazySource(CopyOnWriteTensors):
-    """Lazy tensors as a source for `tensors.write`. Only the one that is being written is in memory."""
-
-    def __init__(self, tensors: LazyTensors) -> None:
-        super().__init__(tensors.meta)
-        self._lazy = tensors
-        self._current: dict[str, Tensor] = {}
-
-    def read(self, name: str, start: int, stop: int) -> bytes:
-        if name not in self._current:
-            self._current.clear()
-            self._current[name] = self._lazy[name].contiguous()
-        return bytes(serialize.raw_bytes(self._current[name])[start:stop])
-
-    def release(self, name: str | None = None) -> None:
-        self._current.clear()

@@ -17,7 +17,7 @@ from swarm.errors import UsageError
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _TAIL_BYTES = 2**18
 _RENAME_WAITS_S = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0) if sys.platform == "win32" else ()
 

@@ -14,11 +14,12 @@ from msgspec import Struct
 from swarm.bus.keys import JoinString, Keys
 from swarm.config import Config, absolute_name, absolute_task_spec, merge_settings, min_local_steps, weights_name
 from swarm.errors import UsageError
-from swarm.events import CommitEvent, Status, before_any_commit
+from swarm.events import CommitEvent, Status, ValidatedWeights, before_any_commit
 from swarm.storage import files
 from swarm.storage.files import JsonLines, StoredRecipe
 
 CHECKPOINT_RECORD = "checkpoint.json"
+FROZEN_FILE = "frozen.safetensors"
 _LOCK_WAIT_S = 3.0  # `swarm status` takes the lock for a moment, and a stopping run holds it a little longer
 
 
@@ -32,10 +33,13 @@ class RunRecord(Struct, frozen=True, kw_only=True):
 class ValidationLine(Struct, frozen=True, kw_only=True):
     """A line of validation.jsonl as it reads back: JSON has null where a `ValidationEvent` has NaN or infinity."""
 
+    version: int | None = None
     step: int = 0
     validation_loss: float | None = None
     validation_perplexity: float | None = None
     metrics: dict[str, float] = {}
+    weights: ValidatedWeights = "master"
+    quantize: str | None = None
 
 
 class Access(Struct, frozen=True):
@@ -57,6 +61,7 @@ class RunDir:
         self.status_file = self.path / "status.json"
         self.summary_file = self.path / "summary.json"
         self.checkpoints = self.path / "checkpoints"
+        self.frozen_file = self.path / FROZEN_FILE
         self.journal = self.path / "journal"
         self.tokenizer = self.path / "tokenizer"
         self.final_model = self.path / "final" / "model.safetensors"

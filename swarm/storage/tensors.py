@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from swarm.errors import SwarmError, UsageError
+from swarm.optim.shards import LazyTensors
 from swarm.storage.files import StoredRecipe
 from swarm.sync import serialize
 
@@ -78,6 +79,24 @@ class CopyOnWriteTensors:
             self._tensors |= serialize.host_copy({name: self._tensors[name] for name in self._shared})
             self._shared.clear()
             self._changed.notify_all()
+
+
+class LazySource(CopyOnWriteTensors):
+    """Lazy tensors as a source for `write`. Only the one that is being written is in memory."""
+
+    def __init__(self, tensors: LazyTensors) -> None:
+        super().__init__(tensors.meta)
+        self._lazy = tensors
+        self._current: dict[str, Tensor] = {}
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        if name not in self._current:
+            self._current.clear()
+            self._current[name] = self._lazy[name].contiguous()
+        return bytes(serialize.raw_bytes(self._current[name])[start:stop])
+
+    def release(self, name: str | None = None) -> None:
+        self._current.clear()
 
 
 def write(

@@ -33,8 +33,9 @@ class Weights(NamedTuple):
 def read_weights(path: Path, step: int | None = None, check: checkpoints.RecipeCheck | None = None) -> Weights:
     """`step` picks one of a run's checkpoints."""
     run = RunDir(path)
-    is_sharded = (path / CHECKPOINT_RECORD).is_file() and not (path / checkpoints.MODEL_FILE).exists()
-    if step is not None or is_sharded:
+    if path.name == checkpoints.MODEL_FILE and _is_in_several_files(path.parent):
+        path = path.parent
+    if step is not None or _is_in_several_files(path):
         checkpoint = checkpoints.load(found := path if step is None else checkpoints.at_step(run, step))
         return Weights(dict(checkpoint.model), checkpoint.record.recipe, found)
     if not run.record_file.is_file():
@@ -44,6 +45,14 @@ def read_weights(path: Path, step: int | None = None, check: checkpoints.RecipeC
     elif not (file := run.final_model).exists():
         raise UsageError(f"{path} has no checkpoint yet; `swarm save` makes one while it runs")
     return Weights(tensors.read(file), tensors.read_recipe(file), file)
+
+
+def _is_in_several_files(path: Path) -> bool:
+    """Whether this is a checkpoint whose model is sharded, or lacks the frozen tensors."""
+    if not (record := path / CHECKPOINT_RECORD).is_file():
+        return False
+    is_sharded = not (path / checkpoints.MODEL_FILE).exists()
+    return is_sharded or files.read_json(record, checkpoints.CheckpointRecord, versioned=True).frozen is not None
 
 
 def weights_to_use(run: RunDir, step: int | None, check: checkpoints.RecipeCheck) -> Weights:

@@ -11,9 +11,11 @@ from swarm.bus.messages import TensorSpec
 from swarm.codec.spec import Floats, Layout, aligned_zeros
 from swarm.errors import ModelChangedError, UsageError
 from swarm.sync.pinned import host_empty
-from swarm.sync.serialize import name_of
+from swarm.sync.serialize import host_copy, name_of
 
 CPU = torch.device("cpu")
+
+_INITIAL = "initial/"  # before a tensor's name, for its copy from step 0
 
 Form = tuple[tuple[int, ...], str]  # a shape and a dtype
 
@@ -27,6 +29,7 @@ class FlatWeights:
 
     _built_as: Mapping[str, torch.dtype] = MappingProxyType({})  # the original dtypes of frozen matrices that were cast
     _staging: Tensor | None = None
+    initial: Mapping[str, Tensor] = MappingProxyType({})  # see `keep_initial`
 
     def __init__(self, tensors: Mapping[str, Tensor], device: torch.device = CPU) -> None:
         """`tensors` is as `state_dict(keep_vars=True)` gives it: whatever is not an nn.Parameter is a buffer."""
@@ -89,27 +92,41 @@ class FlatWeights:
         for name, buffer in self.buffers().items():
             buffer.copy_(values[name])
 
+    def keep_initial(self) -> None:
+        """Copies the trained tensors and the buffers as they are now, for a loss that stays close to them.
+
+        The copies are stored and sent with the frozen parameters, so a resume and a late worker have the same ones.
+        """
+        self.initial = host_copy(self.views(self.weights) | self.buffers())
+
+    def constants(self) -> dict[str, Tensor]:
+        """All that never changes, in the order of `specs`."""
+        return self.frozen | {_INITIAL + name: tensor for name, tensor in self.initial.items()}
+
     def specs(self) -> tuple[TensorSpec, ...]:
         return (
             *(TensorSpec(name, "trained", *form_of(tensor)) for name, tensor in self.trained.items()),
             *(TensorSpec(name, "frozen", *form_of(p, self._built_as.get(name))) for name, p in self.frozen.items()),
             *(TensorSpec(name, "buffer", *form_of(tensor)) for name, tensor in self.buffers().items()),
+            *(TensorSpec(_INITIAL + name, "initial", *form_of(tensor)) for name, tensor in self.initial.items()),
         )
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor, not copied, and tied ones only once. The trained ones are in fp32."""
         return self.views(self.weights) | {name: p.detach() for name, p in self.frozen.items()} | self.buffers()
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """What the plain model's `load_state_dict` takes: all its names, in its dtypes."""
-        state = self.state()
+    def state_dict(self, replaced: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """What the plain model's `load_state_dict` takes: all its names, in its dtypes, with `replaced` values."""
+        state = self.state() | dict(replaced or {})
         state |= {name: state[name].to(p.dtype) for name, p in self.trained.items()}
         return {name: state[first] if name == first else state[first].clone() for name, first in self.aliases.items()}
 
     @torch.no_grad()
     def load(self, tensors: Mapping[str, Tensor], source: object) -> None:
         """`tensors` must have each of the model's, under at least one of its names and in its shape, and no other."""
-        tensors = {plain_name(name): tensor for name, tensor in tensors.items()}
+        for name, copy in self.initial.items():
+            copy.copy_(tensors[_INITIAL + name])
+        tensors = {plain_name(name): tensors[name] for name in tensors if not name.startswith(_INITIAL)}
         state = self.state()
         given = {self.aliases[name]: tensor for name, tensor in tensors.items() if name in self.aliases}
         problems = [f"{name} is not in the model" for name in tensors if name not in self.aliases]
@@ -151,6 +168,14 @@ class FlatModel(FlatWeights):
             if found := change_of_form(name, form, tensors.get(name)):
                 raise ModelChangedError(found)
         return {name: tensors[name].detach() for name in self._buffer_names}
+
+
+class AdapterModel(FlatModel):
+    """Only the trained tensors of a module. Its base model stays wherever it was put, if only on the meta device."""
+
+    def __init__(self, module: nn.Module, device: torch.device = CPU) -> None:
+        FlatWeights.__init__(self, {name: p for name, p in named_tensors(module).items() if p.requires_grad}, device)
+        self.module = module
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from swarm.bus.messages import OptimizerSettings
+from swarm.bus.messages import OptimizerSettings, Scored
 from swarm.errors import SwarmError, UsageError, first_line
 from swarm.optim.gradient import StepGradient
 from swarm.optim.shards import is_elementwise
@@ -31,13 +31,21 @@ from swarm.task import Task
 from swarm.trainer.blocks import blocks_of
 from swarm.trainer.local_steps import LocalTrainer
 from swarm.trainer.micro_batches import GroupMicroBatchRunner, MicroBatchRunner
-from swarm.trainer.ranks import Rank
+from swarm.trainer.ranks import Rank, ScoreBatch
 
 
 class FsdpRank(Rank):
     def __init__(self, trainer: LocalTrainer, group: Group, whole: FlatModel | None) -> None:
         super().__init__(trainer, group)
         self._whole = whole  # only on rank 0
+
+    def score(self, command: ScoreBatch) -> tuple[int, Scored | None]:
+        """Without a backward pass the root keeps its gathered parameters, which would not follow the next weights."""
+        result, model = super().score(command), self.trainer.model
+        assert isinstance(model, ShardedModel)
+        for unit in (each for each in model.root.modules() if isinstance(each, FSDPModule)):
+            unit.reshard()
+        return result
 
     def gather_weights(self) -> None:
         self._gather(self.trainer.model.weights, self._whole.parameters if self._whole else [])
@@ -94,7 +102,7 @@ class ShardedModel(FlatModel):
 
     def __init__(self, whole: FlatModel, group: Group, device: torch.device, reduce: str = Options.reduce) -> None:
         self.module, self.device, self.aliases = whole.module, device, whole.aliases
-        self._buffer_names = list(whole.buffers())
+        self._buffer_names, self.initial = list(whole.buffers()), whole.initial
         self.touched = np.zeros(len(whole.trained), dtype=bool)  # the tensors that this rank's samples gave a gradient
         self.is_muted = False  # then this rank's gradients are zero, even if its loss is NaN
         _check_shardable(whole)
@@ -155,7 +163,10 @@ class FsdpMicroBatchRunner(GroupMicroBatchRunner):
     model: ShardedModel
 
     def __init__(self, task: Task, model: ShardedModel, options: Options, name: str, seed: int, group: Group) -> None:
-        inside = dataclasses.replace(task, loss=lambda module, batch: model.root(partial(task.loss, module, batch)))
+        def in_root(function: Callable[[nn.Module, Any], Any]) -> Callable[[nn.Module, Any], Any]:
+            return lambda module, batch: model.root(partial(function, module, batch))
+
+        inside = dataclasses.replace(task, loss=in_root(task.loss), metrics=task.metrics and in_root(task.metrics))
         super().__init__(inside, model, options, name, seed, group)
         self._has_samples = False
 

@@ -87,7 +87,7 @@ def has_own_memory(device: torch.device) -> bool:
 
 
 def return_freed_memory_to_os() -> None:
-    """glibc keeps freed blocks of up to 32 MB, and that fragmentation would cancel what recomputation saves."""
+    """glibc keeps freed blocks of up to 32 MB, and that fragmentation would cancel what other options save."""
     if platform.libc_ver()[0] == "glibc":
         for setting, size in ((_M_MMAP_THRESHOLD, 2**20), (_M_TRIM_THRESHOLD, 2**25)):
             ctypes.CDLL(None).mallopt(setting, size)

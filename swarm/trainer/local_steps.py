@@ -14,6 +14,7 @@ from torch import Tensor
 from swarm.bus.messages import Lease, OptimizerSettings, Payload, Plan
 from swarm.errors import ModelChangedError
 from swarm.optim.inner import InnerOptimizer, LowMemoryOptimizer
+from swarm.recipes import frozen_layers
 from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import sample_indices
 from swarm.recipes.text import language_model
@@ -23,6 +24,7 @@ from swarm.trainer.loader import SampleLoader
 from swarm.trainer.memory_options import DeviceFullError, is_gpu_full
 from swarm.trainer.micro_batches import MicroBatchRunner, RetryStepError
 from swarm.trainer.model_watch import ModelWatch
+from swarm.trainer.validation import Scorer
 from swarm.worker.weights import LeaseSummary, LocalModel, Part
 
 _LATE_WARMUP_STEPS = 20
@@ -39,10 +41,11 @@ class LocalTrainer(LocalModel, ABC):
         self, plan: Plan, spec: TextSpec | None, runner: MicroBatchRunner, loader: SampleLoader | None
     ) -> None:
         """With a `spec`, the task is the built-in one, and each lease brings its own tokens."""
-        super().__init__(runner.model, runner.options.offload)
+        super().__init__(runner.model, runner.options.offload, runner.options.quantize)
         self._plan, self._spec, self.runner = plan, spec, runner
         self._task, self._profile = runner.task, runner.profile
         self.watch = ModelWatch(self.model, sends_weights=self.has_optimizer)
+        self.score = Scorer(runner, spec).score
         self._loader = loader
         self._loader_expects: tuple[Lease, int, Lease | None] | None = None  # as `train`'s lease, start and next_lease
         # Of the lease under way:
@@ -139,6 +142,7 @@ class LocalTrainer(LocalModel, ABC):
             "optimizer": offloads and self._can_offload_optimizer(),
             "residuals": offloads and has_blocks,
             "gradients": offloads,
+            "frozen": offloads and any(frozen_layers.packed_matrices(self.model.module)),
         }
         usable = [each for each in helpful if applies[each] and runner.may_change_options]
         options = memory_options.with_next_saving(runner.options, usable, device, when)

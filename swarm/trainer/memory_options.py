@@ -14,6 +14,7 @@ from torch import nn
 from swarm import host
 from swarm.errors import SwarmError
 from swarm.options import Options
+from swarm.recipes import frozen_layers
 from swarm.recipes.text import language_model
 from swarm.recipes.text.models.llama import Llama
 from swarm.recipes.text.spec import TextSpec
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # The cheapest in time comes first. "block" is a part of `--recompute`, and the rest, but for `--head-chunks`, of
 # `--offload`.
-SAVINGS = ("replica", "head_chunks", "block", "optimizer", "residuals", "gradients")
+SAVINGS = ("replica", "head_chunks", "block", "optimizer", "residuals", "gradients", "frozen")
 
 _HEAD_CHUNKS = 8
 
@@ -57,6 +58,8 @@ def apply(options: Options, task: Task, spec: TextSpec | None, module: nn.Module
     """The options that the built-in models have themselves. Returns the Task, whose loss `--head-chunks` replaces."""
     if device.type == "cpu" and (options.recompute or options.head_chunks > 1 or options.attention_chunks > 1):
         hardware.return_freed_memory_to_os()
+    if "frozen" in options.offload:
+        frozen_layers.offload(module)
     if isinstance(module, Llama):
         module.set_memory_options(options.recompute, options.attention_chunks)
     if spec and options.head_chunks > 1:

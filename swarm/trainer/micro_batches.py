@@ -258,8 +258,7 @@ class MicroBatchRunner:
             yield
         peak = totals[-1] + max(totals[:-1], default=0)  # backward recomputes one function at a time
         self.sample_bytes = max(1, peak) / samples
-        fitting = _MEMORY_SHARE * free_memory(self.model.device) / self.sample_bytes
-        self.micro_batch = max(1, min(_MAX_MICRO_BATCH, int(fitting)))
+        self.micro_batch = fitting_micro_batch(free_memory(self.model.device), self.sample_bytes)
 
 
 class GroupMicroBatchRunner(MicroBatchRunner):
@@ -309,6 +308,10 @@ class GroupMicroBatchRunner(MicroBatchRunner):
 
     def _fetch_scalars(self, norm: Tensor | None) -> tuple[float, float, float]:
         return tuple(self._group.sum(torch.tensor(super()._fetch_scalars(norm), dtype=torch.float64)).tolist())
+
+
+def fitting_micro_batch(free_bytes: float, sample_bytes: float) -> int:
+    return max(1, min(_MAX_MICRO_BATCH, int(_MEMORY_SHARE * free_bytes / sample_bytes)))
 
 
 @contextmanager

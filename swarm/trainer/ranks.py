@@ -6,7 +6,7 @@ two only when the other side needs them, which is at most twice a round in each 
 
 import dataclasses
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Literal, get_args
@@ -15,7 +15,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from swarm.bus.messages import Lease, Payload, Plan
+from swarm.bus.messages import Lease, Payload, Plan, Scored, Validate
 from swarm.errors import ModelChangedError, NonFiniteError, SwarmError, UsageError
 from swarm.host import torchrun
 from swarm.options import Options
@@ -45,11 +45,18 @@ class Advance(Struct, tag=True):
     next_lease: Lease | None
 
 
+class ScoreBatch(Struct, tag=True):
+    request: Validate
+    payload: bytes  # only with the request's first sample
+    start: int
+    stale: tuple[Part, ...]
+
+
 class Do(Struct, tag=True):
     what: Literal["gather_weights", "finish_lease", "start_afresh", "stop"]
 
 
-Command = Build | Advance | Do
+Command = Build | Advance | ScoreBatch | Do
 
 
 class WorkerRanks(LocalModel):
@@ -60,7 +67,7 @@ class WorkerRanks(LocalModel):
     ) -> None:
         with commands.running(Build(planned.plan, options, name)):
             self._rank, whole = _build_rank(planned, device, options, name, commands.group)
-        super().__init__(whole, options.offload)
+        super().__init__(whole, options.offload, options.quantize)
         self._commands, self.runner = commands, self._rank.trainer.runner
         self._stale: set[Part] = set(get_args(Part))  # on the ranks, whose seed may have given them other weights
         self._are_ahead = False  # whether the ranks have taken steps that the whole model lacks
@@ -70,6 +77,12 @@ class WorkerRanks(LocalModel):
         self._stale, self._are_ahead = set(), self._rank.trainer.has_optimizer
         with self._commands.running(command):
             return self._rank.advance(command)
+
+    def score(self, request: Validate, payload: Payload, start: int) -> tuple[int, Scored | None]:
+        command = ScoreBatch(request, bytes(payload) * (start == request.start), start, tuple(sorted(self._stale)))
+        self._stale = set()
+        with self._commands.running(command):
+            return self._rank.score(command)
 
     def finish_lease(self) -> LeaseSummary:
         with self._commands.running(Do("finish_lease")):
@@ -117,6 +130,8 @@ def serve(
                     states.seed_randomly()
                 case Advance() if rank:
                     rank.advance(command)
+                case ScoreBatch() if rank:
+                    rank.score(command)
                 case Do("start_afresh") if rank:
                     rank.trainer.start_afresh()
                 case Do(what):
@@ -130,18 +145,29 @@ class Rank:
         self.trainer, self._group = trainer, group
 
     def advance(self, command: Advance) -> int:
+        self._refresh(command.stale)
+        return self.trainer.train(command.lease, command.payload, command.start, command.next_lease)
+
+    def score(self, command: ScoreBatch) -> tuple[int, Scored | None]:
+        """Rank 0's result counts. Only under FSDP must the other ranks run the batch too."""
+        self._refresh(command.stale)
+        if self._group.rank and self.trainer.runner.options.parallel != "fsdp":
+            return command.start, None
+        return self.trainer.score(command.request, command.payload, command.start)
+
+    def _refresh(self, stale: tuple[Part, ...]) -> None:
         model = self.trainer.model
         with self.trainer.runner.profile.phase("group"), torch.no_grad():
-            for part in command.stale:
+            for part in stale:
                 if part == "weights":
                     self._distribute_weights()
                     model.push()
                 elif part == "frozen":
                     self._distribute_frozen()
+                    self._broadcast(model.initial)
                 else:
                     self._broadcast(model.buffers())
                 self.trainer.note_replaced(part)
-        return self.trainer.train(command.lease, command.payload, command.start, command.next_lease)
 
     def finish_lease(self) -> LeaseSummary:
         """If any rank's model was changed, all ranks fail with the message of the first such rank."""
@@ -169,7 +195,7 @@ class Rank:
     def _distribute_frozen(self) -> None:
         self._broadcast(self.trainer.model.frozen)
 
-    def _broadcast(self, tensors: dict[str, Tensor]) -> None:
+    def _broadcast(self, tensors: Mapping[str, Tensor]) -> None:
         for tensor in tensors.values():
             tensor.copy_(self._group.broadcast(tensor.detach().contiguous()))
 

@@ -24,6 +24,7 @@ from swarm.task import Task
 from swarm.trainer.local_steps import TRAINERS, inner_optimizer
 from swarm.trainer.micro_batches import MicroBatchRunner, RetryStepError
 from swarm.trainer.model_watch import ModelWatch
+from swarm.trainer.precision import AUTOCAST_DTYPES, Precision
 
 _TIMING_S = 2.0
 _REHEARSED_SAMPLES = 2  # enough for batch statistics
@@ -91,6 +92,15 @@ def time_matrix_steps(model: FlatModel, settings: OptimizerSettings, device: tor
             seconds += len(blocks) * _time_second_call(partial(refresh_basis, blocks[0]), device) / REFRESH_EVERY
         total += count * seconds
     return total
+
+
+def flops_per_s(precision: str, device: torch.device) -> float:
+    """Of one large matrix product, which no whole model outruns."""
+    side = 1024 if device.type == "cpu" else 4096
+    matrix, computing = torch.ones(side, side, device=device), Precision(precision, device)
+    matrix = matrix.to(AUTOCAST_DTYPES.get(precision, torch.float32))
+    with computing.around_pass():
+        return 2 * side**3 / min(_time_second_call(lambda: matrix @ matrix, device) for _ in range(3))
 
 
 def _time_second_call(call: Callable[[], object], device: torch.device) -> float:

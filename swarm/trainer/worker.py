@@ -25,7 +25,7 @@ from swarm.trainer.ranks import WorkerRanks
 from swarm.worker import gpu_advice
 from swarm.worker.client import SyncClient
 from swarm.worker.identity import describe_hardware, worker_name
-from swarm.worker.state_machine import Encode, Train
+from swarm.worker.state_machine import Encode, Score, Train
 
 _LEAVE_S = 20.0  # to send the last contribution; spot machines give 30 s of notice or more
 _WAKE_S = 0.1
@@ -92,7 +92,7 @@ class Worker:
             gpu_advice.warn_if_unused()
         size = self._commands.group.size if self._commands else 1
         hello = m.Hello(self.name, secrets.randbits(63), describe_hardware(self._device, self._threads, size))
-        self._client = SyncClient(join_string, self._timeouts, self._build, hello)
+        self._client = SyncClient(join_string, self._timeouts, self._build, hello, keep_waiting=self._keep_waiting)
         with self._client as client, explaining_lost_ranks() if self._commands else nullcontext():
             try:
                 with explaining_a_full_gpu(self._device, "for the model and its state"):
@@ -117,9 +117,12 @@ class Worker:
                 self._do(work, client)
                 is_busy = True
 
-    def _do(self, work: Train | Encode, client: SyncClient[LocalTrainer | WorkerRanks]) -> None:
+    def _do(self, work: Train | Encode | Score, client: SyncClient[LocalTrainer | WorkerRanks]) -> None:
         trainer = client.local
         assert trainer is not None
+        if isinstance(work, Score):  # one batch of a validation, for which the client has put the replica in the model
+            client.batch_scored(*trainer.score(*work))
+            return
         try:
             if isinstance(work, Train):  # the lease's next local step, or in gradient mode its next micro-batch
                 next_lease = next(iter(client.leases[1:]), None)
@@ -143,17 +146,18 @@ class Worker:
     def _build(self, plan: Plan) -> LocalTrainer | WorkerRanks:
         planned = PlannedTask(self._task, plan, self._loader)
         options = planned.fit(self._options, self._device, is_group=self._commands is not None)
+        planned.find_base(self._device, options, self._client.downloads)
         trainer: LocalTrainer | WorkerRanks
         if self._commands:
             trainer = WorkerRanks(planned, self._device, options, self.name, self._commands)
         else:
-            task, model = planned.build(self._device, options)
+            task, model = planned.build(self._device, options, self._client.downloads)
             trainer = planned.trainer(MicroBatchRunner(task, model, options, self.name, plan.seed))
         states.seed_randomly()
         return trainer
 
     def _keep_waiting(self) -> bool:
-        """Whether to go on waiting for the file that holds the join string."""
+        """Whether to go on waiting for the file that holds the join string, or for a download."""
         if self._commands:
             self._commands.keep_alive()
         return self._leave_by is None

@@ -1,11 +1,12 @@
 """The sync client: the one place that dials the coordinator, follows its commits and sends contributions.
 
 `WorkerStateMachine` decides what to do. The client feeds it what arrives, and carries out its actions on the connection
-and on the weights. Training is the one action that it leaves to its caller, who owns the loop:
+and on the weights. Running the model is all that it leaves to its caller, who owns the loop:
 
     receive()      applies what has arrived. The model changes only inside the client's calls, so never during a step.
     next_work()    asks for a step (`Train`), which the caller answers with `step_done`,
-                   or for the lease's contribution (`Encode`), which the caller answers with `contribute`.
+                   or for the lease's contribution (`Encode`), which the caller answers with `contribute`,
+                   or for a batch of validation (`Score`), which the caller answers with `batch_scored`.
 
 A follower is the same client with nothing to send. It only calls `receive`.
 """
@@ -13,10 +14,12 @@ A follower is the same client with nothing to send. It only calls `receive`.
 import logging
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Generic, Self, TypeVar
 
 import psutil
+import torch
 from torch import nn
 
 from swarm.bus import messages as m
@@ -26,7 +29,9 @@ from swarm.bus.keys import JoinString
 from swarm.bus.messages import Plan, read_plan
 from swarm.bus.socket_thread import Crashed
 from swarm.errors import CodecError, ModelChangedError, SwarmError, UsageError
+from swarm.sync.flat import named_tensors
 from swarm.worker import state_machine as sm
+from swarm.worker.downloads import Downloads, JoinInterruptedError, Link
 from swarm.worker.weights import SYNCS, LeaseSummary, LocalModel, ReplicaSync, WeightSync
 
 log = logging.getLogger(__name__)
@@ -44,7 +49,7 @@ class SyncClient(Generic[Local]):
 
     `build` is called when the run's Plan arrives, since the model's shape may be in it. A worker gives its `hello` and
     builds a LocalModel. A follower gives none, and returns its plain module. A user's own loop also gives `offer`,
-    which is called if the run has no model yet.
+    which is called if the run has no model yet. `build` may use `downloads`, which last while `keep_waiting` says so.
     """
 
     plan: Plan | None = None  # these three are None until the coordinator has answered
@@ -58,10 +63,12 @@ class SyncClient(Generic[Local]):
         build: Callable[[Plan], Local],
         hello: m.Hello | None = None,
         offer: Callable[[], tuple[m.Model, bytes]] | None = None,
+        keep_waiting: Callable[[], bool] = lambda: True,
     ) -> None:
-        self._build, self._hello, self._offer = build, hello, offer
+        self._build, self._hello, self._offer, self._keep_waiting = build, hello, offer, keep_waiting
+        self.downloads = Downloads()
         self.ending: m.Shutdown | m.Ended | None = None  # the coordinator's last message
-        self._machine = sm.WorkerStateMachine(False, b"", b"")  # idle, until the Plan brings the real one
+        self._machine = sm.WorkerStateMachine(False, b"")  # idle, until the Plan brings the real one
         self.tally = SampleTally(time.monotonic())
         self.has_ended = self._has_caught_up = False
         self._leaving: sm.LeaveAsked | None = None
@@ -84,6 +91,7 @@ class SyncClient(Generic[Local]):
                 self._dealer.wait_for_last_message(_GOODBYE_S)
         finally:
             self._dealer.close()
+            self.downloads.close()
         self.local = self.sync = None
         self._machine.forget(self._machine.stamp)  # an unanswered contribution may be as large as the model
 
@@ -105,11 +113,12 @@ class SyncClient(Generic[Local]):
             return False
         later = self._inbox.qsize()  # and no more, or a slow follower might never get back to its own loop
         self._on_event(first)
-        for _ in range(later):
-            self._on_event(self._inbox.get())
+        with suppress(Empty):  # a download takes events off the queue too
+            for _ in range(later):
+                self._on_event(self._inbox.get_nowait())
         return True
 
-    def next_work(self) -> sm.Train | sm.Encode | None:
+    def next_work(self) -> sm.Train | sm.Encode | sm.Score | None:
         """None if the worker has to wait: for a lease, for a verdict, or because the run is paused."""
         work = self._dispatch(sm.Idle(time.monotonic()))
         if isinstance(work, sm.Train):
@@ -126,8 +135,11 @@ class SyncClient(Generic[Local]):
         """Encode what the lease has taught, and send it. Raises NonFiniteError, which calls for `drop_lease`."""
         self._dispatch(sm.Encoded(*self._weight_sync().encode(work, summary)))
 
+    def batch_scored(self, done: int, answer: m.Scored | None) -> None:
+        self._dispatch(sm.Validated(done, answer))
+
     def drop_lease(self, fault: str | None) -> None:
-        """In place of either answer: give the lease back, and undo its steps. The coordinator counts the faults."""
+        """In place of `step_done` or `contribute`: give the lease back, and undo its steps."""
         if fault:
             log.warning("dropped a lease: %s", fault)
         self._dispatch(sm.TrainingFailed(fault))
@@ -156,9 +168,14 @@ class SyncClient(Generic[Local]):
                 raise kind(f"the coordinator refused {self._hello.name} ({code}): {reason}")
             case Arrived(connection, m.ModelWanted()) if self._offer:
                 self._dealer.send(connection, *self._offer())
-            case Arrived(connection, m.Welcome(version), payload):
-                self._connection = connection
-                self._on_welcome(read_plan(payload), version)
+            case Arrived(connection, m.Welcome(version)):
+                self._connection, unhandled = connection, None
+                try:
+                    self._on_welcome(event, version)
+                except JoinInterruptedError as interruption:
+                    unhandled = interruption.event
+                if unhandled:  # only out here is the half-built model free, since the exception held it
+                    self._on_event(unhandled)
             case Arrived(_, message, payload) if self.plan:
                 self._has_caught_up |= isinstance(message, m.Resume)
                 if isinstance(message, m.Verdict):
@@ -171,14 +188,15 @@ class SyncClient(Generic[Local]):
             case Disconnected(unfinished):
                 self._dispatch(sm.ConnectionLost(unfinished))
 
-    def _on_welcome(self, plan: Plan, version: int) -> None:
+    def _on_welcome(self, welcome: Arrived, version: int) -> None:
         """Everything is kept over a reconnect, unless the coordinator came back with other settings."""
-        if plan != self.plan:
-            self.local = self.sync = None  # first, since two models may not fit in memory
-            local = self._build(plan)
+        if (plan := read_plan(welcome.payload)) != self.plan:
+            self.plan = self.local = self.sync = None  # first, since two models may not fit in memory
+            self._machine = sm.WorkerStateMachine(False, b"")
+            local = self._build_with_frozen(plan, Link(self._dealer, self._inbox, welcome, self._keep_waiting))
             sync = SYNCS[plan.mode](plan, local) if isinstance(local, LocalModel) else ReplicaSync(plan, local)
-            digests = plan.manifest.digest(), sync.frozen_digest
-            self._machine = sm.WorkerStateMachine(sync.overlaps, *digests, sync.first_stamp)
+            quantize = local.quantize if isinstance(local, LocalModel) else "none"
+            self._machine = sm.WorkerStateMachine(sync.overlaps, plan.manifest.digest(), sync.first_stamp, quantize)
             self.plan, self.local, self.sync = plan, local, sync
             self.tally, self._has_caught_up, self.step = SampleTally(time.monotonic()), False, 0
             if self._leaving:
@@ -188,28 +206,47 @@ class SyncClient(Generic[Local]):
             name, own = self._hello.name, self._hello.hardware
             log.info("%s joined after round %d, on %s, threads: %d", name, version, own.device, own.threads)
 
+    def _build_with_frozen(self, plan: Plan, link: Link) -> Local:
+        self.downloads.close()
+        self.downloads = Downloads(link)
+        try:
+            local = self._build(plan)
+            if isinstance(local, LocalModel):
+                self.downloads.load_frozen(plan, local.model.constants())
+                local.note_replaced("frozen")
+            else:  # a follower has no use for the initial tensors
+                initial = (spec for spec in plan.manifest.tensors if spec.role == "initial")
+                unused = {spec.name: torch.empty(spec.shape) for spec in initial}
+                self.downloads.load_frozen(plan, named_tensors(local) | unused)
+        finally:
+            self._connection = link.connection
+        return local
+
     def _on_end(self, end: m.Shutdown | m.Ended) -> None:
         if self._hello:
             log.info("%s is done: %s%s", self._hello.name, end.reason, f"; {self.tally}" if self.plan else "")
-        elif not (isinstance(end, m.Ended) and self.plan and self._machine.holds(end.version, self.plan.frozen)):
+        elif not (isinstance(end, m.Ended) and self.plan and self._machine.holds(end.version)):
             raise SwarmError(f"{end.reason} before this follower had caught up: load its final weights")
         self.ending, self.has_ended, self._has_caught_up = end, True, True
 
-    def _dispatch(self, event: sm.Event) -> sm.Train | sm.Encode | None:
+    def _dispatch(self, event: sm.Event) -> sm.Train | sm.Encode | sm.Score | None:
         """Carry out the state machine's actions. If the last one is for the caller, it is returned."""
         for action in self._machine.handle(event):
+            if isinstance(self.sync, WeightSync) and not isinstance(action, sm.Send | sm.Score):
+                self.sync.put_own_weights_back()
             match action:
                 case sm.Send(message, payload):
                     self.tally.on_sent(message, time.monotonic())
                     self._dealer.send(self._connection, message, payload)
-                case sm.LoadFrozen(payload) if self.sync:
-                    self.sync.load_frozen(payload)
                 case sm.LoadSnapshot() | sm.ApplyCommit():
                     self._update_replica(action)
                 case sm.Reset(keeps):
                     self._weight_sync().reset(_codec_part(keeps))
                 case sm.Exit():
                     self.has_ended = True
+                case sm.Score():
+                    self._weight_sync().put_replica_in_model()
+                    return action
                 case sm.Train() | sm.Encode():
                     return action
         return None

@@ -12,8 +12,8 @@ from swarm.bus.keys import find_join_string
 from swarm.bus.messages import Plan
 from swarm.errors import UsageError
 from swarm.options import check_above_zero
+from swarm.sync.base_digests import base_difference, base_digests
 from swarm.sync.flat import named_tensors
-from swarm.sync.frozen import base_difference, base_digests
 from swarm.worker.client import SyncClient
 from swarm.worker.weights import ReplicaSync
 
@@ -56,9 +56,10 @@ def follow(
 
 
 def _checked(model: nn.Module, plan: Plan) -> nn.Module:
-    """The model must have the run's tensors in their shapes, and no others but further names of tied ones."""
-    tensors, theirs = named_tensors(model), {spec.name: spec.shape for spec in plan.manifest.tensors}
-    covered = {id(tensors[name]) for name in theirs.keys() & tensors.keys()}
+    """The model must have the run's tensors in their shapes, and no others but tied ones and a base model's."""
+    tensors = named_tensors(model)
+    theirs = {spec.name: spec.shape for spec in plan.manifest.tensors if spec.role != "initial"}
+    covered = {id(each) for name, each in tensors.items() if name in theirs or plan.adapters_only}
     covered |= {id(tensors[name]) for name in (plan.loop.base if plan.loop else ()) if name in tensors}
     ours = {name: tuple(each.shape) for name, each in tensors.items() if name in theirs or id(each) not in covered}
     for name in theirs | ours:

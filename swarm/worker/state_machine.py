@@ -6,6 +6,7 @@ Invariants:
   hold that one, on top of the replica, until the commit that its verdict names takes it out again.
 - The weights hold no work that will not be credited: a refusal, or losing a lease that was begun, resets them. After
   a refusal, or a verdict that says to start over, the lease under way starts again from its first sample.
+- Validation samples come before any other work, and are scored only on the version that they name.
 
 The coordinator answers a Sync with whatever the worker lacks, and then with a Pause or a Resume. Until then the worker
 sends nothing else. A follower runs this machine too, and never gets a lease.
@@ -41,6 +42,13 @@ class Encoded(NamedTuple):
     payload: m.Payload
 
 
+class Validated(NamedTuple):
+    """Answers Score: the samples before `done` are scored. `answer` comes with the last of them, or with a fault."""
+
+    done: int
+    answer: m.Scored | None
+
+
 class TrainingFailed(NamedTuple):
     """Answers Train or Encode. Without a reason, neither the samples nor the worker are to blame."""
 
@@ -61,16 +69,14 @@ class Idle(NamedTuple):
     now: float
 
 
-Event = Delivery | Welcomed | ConnectionLost | Trained | Encoded | TrainingFailed | Diverged | LeaveAsked | Idle
+Event = (
+    Delivery | Welcomed | ConnectionLost | Trained | Encoded | Validated | TrainingFailed | Diverged | LeaveAsked | Idle
+)
 
 
 class Send(NamedTuple):
     message: m.Message
     payload: m.Payload = b""
-
-
-class LoadFrozen(NamedTuple):
-    payload: m.Payload
 
 
 class LoadSnapshot(NamedTuple):
@@ -102,11 +108,19 @@ class Encode(NamedTuple):
     seconds: float
 
 
+class Score(NamedTuple):
+    """One batch of the validation samples, from `start` on, with the replica in place of the worker's own weights."""
+
+    request: m.Validate
+    payload: m.Payload
+    start: int
+
+
 class Exit(NamedTuple):
     pass
 
 
-Action = Send | LoadFrozen | LoadSnapshot | ApplyCommit | Reset | Train | Encode | Exit
+Action = Send | LoadSnapshot | ApplyCommit | Reset | Train | Encode | Score | Exit
 
 
 @dataclass
@@ -118,12 +132,15 @@ class _Work:
 
 
 class WorkerStateMachine:
-    def __init__(self, overlaps: bool, model_digest: bytes, frozen_digest: bytes, stamp: m.Stamp | None = None) -> None:
+    def __init__(
+        self, overlaps: bool, model_digest: bytes, stamp: m.Stamp | None = None, quantize: m.Quantize = "none"
+    ) -> None:
         """`stamp` names the weights that the worker built for itself. If they are the run's, it needs no snapshot."""
-        self._overlaps, self._model_digest, self._frozen_digest = overlaps, model_digest, frozen_digest
+        self._overlaps, self._model_digest, self._quantize = overlaps, model_digest, quantize
         self.stamp = stamp
         self._download: tuple[m.Stamp, bytearray] | None = None
         self._work: list[_Work] = []
+        self._scoring: list[Score] = []
         self._unanswered: Encoded | None = None
         self._committed_at: int | None = None
         self._sent_at: float | None = None  # of the last contribution, unless its exchange says nothing of the link
@@ -144,6 +161,11 @@ class WorkerStateMachine:
                 del self._work[0]
                 self._unanswered, self._committed_at = event, None
                 return [Send(header, payload)]
+            case Validated(done, None):
+                self._scoring[0] = self._scoring[0]._replace(start=done)
+            case Validated(_, m.Scored() as answer):
+                del self._scoring[0]
+                return [Send(answer)]
             case TrainingFailed(reason):
                 self._sent_at = None
                 release = m.Release(self._work.pop(0).lease.id, fault=reason)
@@ -166,14 +188,16 @@ class WorkerStateMachine:
     def leases(self) -> list[m.Lease]:
         return [work.lease for work in self._work]
 
-    def holds(self, version: int, frozen_digest: bytes) -> bool:
-        return self.stamp is not None and (self.stamp.version, self._frozen_digest) == (version, frozen_digest)
+    def holds(self, version: int) -> bool:
+        return self.stamp is not None and self.stamp.version == version
 
     def _on_message(self, message: m.Message, payload: m.Payload) -> list[Action]:
         match message:
-            case m.Frozen(digest=digest):
-                self._frozen_digest = digest
-                return [LoadFrozen(payload)]
+            case m.FilePiece():
+                return []  # the worker had the file, or got it sooner
+            case m.Validate(version=version, start=start):
+                self._scoring += [Score(message, payload, start)] * self.holds(version)
+                return []
             case m.Snapshot():
                 whole = memoryview(self._downloaded(message, payload)[1]) if message.offset else payload
                 self.forget(m.Stamp(message.version, message.digest))
@@ -204,6 +228,7 @@ class WorkerStateMachine:
         return [ApplyCommit(commit, payload, own_contribution)]
 
     def _on_void(self, lease: int) -> list[Action]:
+        self._scoring = [each for each in self._scoring if each.request.id != lease]
         work = next((work for work in self._work if work.lease.id == lease), None)
         if work is None:
             return []  # the lease's contribution is on the way, and will be refused
@@ -225,11 +250,11 @@ class WorkerStateMachine:
         return [Reset(None)]
 
     def _sync(self) -> list[Action]:
-        self._synced, self._reported, self._sent_at = False, None, None
+        self._synced, self._reported, self._sent_at, self._scoring = False, None, None, []
         stamp, received = self._download or (None, b"")
         leases = tuple(work.lease.id for work in self._work)
         unanswered = self._unanswered.header.lease if self._unanswered else None
-        sync = m.Sync(self._model_digest, self._frozen_digest, self.stamp, stamp, len(received), leases, unanswered)
+        sync = m.Sync(self._model_digest, self.stamp, stamp, len(received), leases, unanswered, self._quantize)
         return [Send(sync)]
 
     def forget(self, stamp: m.Stamp | None) -> None:
@@ -258,6 +283,9 @@ class WorkerStateMachine:
     def _next(self, now: float) -> list[Action]:
         if self._left or (self._leaving and not self._connected):
             return [] if self._connected else [Exit()]
+        if self._scoring and self._synced and not self._leaving:
+            assert self.holds(self._scoring[0].request.version), "the coordinator voids them before it commits"
+            return [self._scoring[0]]
         work = self._work[0] if self._work else None
         may_send = self._synced and not (self._overlaps and self._unanswered)
         if work and work.done and may_send and (self._leaving or _is_finished(work)):

@@ -9,11 +9,11 @@ from typing import ClassVar, Literal, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from swarm.bus.messages import Commit, Contribution, LoopReport, Payload, Plan, Stamp
+from swarm.bus.messages import Commit, Contribution, LoopReport, Payload, Plan, Quantize, Stamp
 from swarm.codec import Codec, CodecSpec, Layout
 from swarm.codec.spec import Flags
 from swarm.errors import NonFiniteError
-from swarm.sync import frozen, serialize
+from swarm.sync import serialize
 from swarm.sync.flat import FlatModel, named_tensors
 from swarm.sync.replica import Replica
 from swarm.sync.weight_codec import DeviceWeightCodec, HostWeightCodec, open_weight_codec, warn_of_host_codec
@@ -30,8 +30,9 @@ class LocalModel:
 
     has_mirror = False  # whether the client keeps a copy of the replica on the model's GPU
 
-    def __init__(self, model: FlatModel, offload: Collection[str] = ()) -> None:
+    def __init__(self, model: FlatModel, offload: Collection[str] = (), quantize: Quantize = "none") -> None:
         self.model, self.offload = model, offload  # as in `--offload`: what is to be kept in host memory
+        self.quantize = quantize
 
     def applying_commit(self) -> AbstractContextManager[None]:
         """Inside, the model's weights must hold every step taken so far, and the client changes them."""
@@ -64,7 +65,6 @@ class WeightSync(ABC):
     def __init__(self, plan: Plan, local: LocalModel) -> None:
         self._plan, self.local = plan, local
         self.model = model = local.model
-        self.frozen_digest = frozen.recall(plan, model.frozen)
         self.replica = Replica(model.weights, model.buffers())
         self.first_stamp = Stamp(0, self.replica.digest())  # if the seed gave the run's weights, no snapshot is needed
         specs = plan.up_codec, plan.down_codec
@@ -73,10 +73,23 @@ class WeightSync(ABC):
         self._codec = make_codec(model, self.replica, up, down, plan.residual_decay)
         local.has_mirror = isinstance(self._codec, DeviceWeightCodec)
         self.buffers_need_reload = False
+        self._set_aside: tuple[Tensor | None, dict[str, Tensor]] | None = None  # the own weights and buffers
 
-    def load_frozen(self, payload: Payload) -> None:
-        frozen.receive(payload, self._plan, self.model.frozen)
-        self.local.note_replaced("frozen")
+    def put_replica_in_model(self) -> None:
+        """For validation. The worker's own weights, which are ahead only in delta mode, wait in host memory."""
+        if self._set_aside is None:
+            with self.local.applying_commit():
+                own = self.model.weights.to("cpu", copy=True) if self.overlaps else None
+                self._set_aside = own, serialize.host_copy(self.model.buffers())
+                self._overwrite_model(
+                    None if own is None else torch.from_numpy(self.replica.values), self.replica.buffers
+                )
+
+    def put_own_weights_back(self) -> None:
+        if self._set_aside is not None:
+            with self.local.applying_commit():
+                self._overwrite_model(*self._set_aside)
+            self._set_aside = None
 
     def load_snapshot(self, payload: Payload) -> None:
         self._codec.load_snapshot(payload)
@@ -109,6 +122,13 @@ class WeightSync(ABC):
             work.lease, work.samples, summary.loss_count, loss, work.seconds, len(encoded), summary.loop
         )
         return header, b"".join((encoded, buffers))
+
+    def _overwrite_model(self, weights: Tensor | None, buffers: dict[str, Tensor]) -> None:
+        if weights is not None:
+            self.model.weights.copy_(weights)
+            self.model.push()
+        self.model.set_buffers(buffers)
+        self.local.note_replaced("buffers")
 
     def _wants_host_codec(self) -> bool:
         return not self._CODEC_READS.isdisjoint(self.local.offload)
@@ -185,16 +205,12 @@ class ReplicaSync:
     overlaps, first_stamp = False, None
 
     def __init__(self, plan: Plan, module: nn.Module) -> None:
-        self._plan, self._module, specs = plan, module, plan.manifest.tensors
+        self._module, specs = module, plan.manifest.tensors
         self._trained = [spec for spec in specs if spec.role == "trained"]
         self._codec = Codec(CodecSpec.parse(plan.down_codec), Layout([math.prod(s.shape) for s in self._trained]))
         buffers = {s.name: torch.empty(s.shape, dtype=getattr(torch, s.dtype)) for s in specs if s.role == "buffer"}
         self.replica = Replica(torch.empty(self._codec.layout.size), buffers)
         self.load_snapshot = self.replica.load
-        self.frozen_digest = frozen.recall(plan, named_tensors(module))
-
-    def load_frozen(self, payload: Payload) -> None:
-        frozen.receive(payload, self._plan, named_tensors(self._module))
 
     def apply(self, commit: Commit, payload: memoryview, own_contribution: Payload | None) -> None:
         self.replica.apply(self._codec, payload, commit.split)

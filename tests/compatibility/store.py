@@ -11,10 +11,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import safetensors.torch
+
 from swarm.cli import weights
 from swarm.storage.run_dir import RunDir
 from tests import hf
-from tests.compatibility.task import task
+from tests.compatibility.task import grpo, policy, task
 from tests.harness import Fleet, until
 
 TASK = "tests.compatibility.task:task"
@@ -72,6 +74,11 @@ def main(folder):
         "adamw": stopped("adamw", batch_size=8, **EXACT),
         "lbfgs": stopped("lbfgs", batch_size=24, optimizer="lbfgs", lr=0.1, lbfgs_history=3, **EXACT),
     }
+    shutil.copytree(base, "base")  # which a run of adapters alone needs
+    found["adapters"] = killed("adapters", model=f"hf:{base}", lora_rank=2, adapters_only=True, **chats), None
+    with Fleet(Path("grpo")) as fleet:
+        safetensors.torch.save_model(policy(), "reference.safetensors")
+        fleet.train(grpo, 1, init_from="reference.safetensors", steps=4, batch_size=2, keep_checkpoints=1)
     weights.reshard(RunDir("lbfgs"), 2)
     expected = {
         name: {key: getattr(status, key) for key in ("step", "version", "samples")}

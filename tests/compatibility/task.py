@@ -21,3 +21,14 @@ def loss(model, batch):
 
 
 task = swarm.Task(model=model, data=DATA, loss=loss, validation=DATA)
+
+
+def policy():
+    return nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+
+
+def reward(prompt, completion):
+    return sum(completion)
+
+
+grpo = swarm.grpo(policy, [[1], [2, 3]], reward, group_size=2, max_new_tokens=2)

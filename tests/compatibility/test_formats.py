@@ -6,15 +6,17 @@ from pathlib import Path
 
 import pytest
 import safetensors.torch
+import torch
 
 import swarm
 from swarm.bus.keys import JoinString
 from swarm.cli import weights
 from swarm.cli.run import load_config
 from swarm.monitor.dashboard import Series
+from swarm.recipes.text.trained import BaseOptions
 from swarm.storage import files
 from swarm.storage.run_dir import RunDir
-from tests.compatibility.task import model, task
+from tests.compatibility.task import grpo, model, task
 from tests.harness import PATIENCE_S, metrics
 
 HERE = Path(__file__).parent
@@ -83,3 +85,31 @@ def test_its_status_its_page_and_its_samples(stored, name):
     assert [entry.kind for entry in page["events"][:2]] == ["start", "join"]
     if name in DATA:
         assert page["validation"] and weights.sample(run, "the", 8, temperature=1.0, seed=0)
+
+
+def test_a_run_of_format_1_gets_one_file_of_frozen_weights_and_keeps_its_old_checkpoints(fleet):
+    stored = StoredRun(HERE / "format_1", "lora", fleet.run_dir)
+    (old,), run = list((stored.run_dir / "checkpoints").iterdir()), RunDir(stored.run_dir)
+    loss_then = weights.score_run(run, None, int(old.name.removeprefix("step_")), **stored.moved).loss
+    stored.resume(fleet, steps=40, keep_checkpoints=2)
+    fleet.add(None)
+    summary = fleet.finish()
+    assert all("lora_" in name for name in safetensors.torch.load_file(run.checkpoints / "step_40/model.safetensors"))
+    assert weights.evaluate_run(run, None) == pytest.approx(summary.validation_loss)
+    assert weights.evaluate_run(run, None, int(old.name.removeprefix("step_"))) == pytest.approx(loss_then)
+
+
+def test_a_run_of_adapters_alone_finds_its_base_and_trains_on(fleet):
+    stored, base = StoredRun(folder := HERE / "format_2", "adapters", fleet.run_dir), str(folder / "base")
+    data = {"data": [str(folder / "chats.jsonl")]}
+    scores = weights.score_run(RunDir(stored.run_dir), None, None, BaseOptions(base), **data)
+    assert scores.loss == pytest.approx(stored.expected["validation_loss"], rel=1e-5)
+    assert stored.resume(fleet, steps=40, model=f"hf:{base}", **data).status().version == stored.expected["version"]
+    fleet.add(None)
+    assert fleet.finish().validation_loss < scores.loss - 0.1
+
+
+def test_a_grpo_run_has_its_reference(fleet):
+    shutil.copytree(HERE / "format_2" / "grpo", fleet.run_dir)
+    initial = fleet.start(grpo, steps=8, batch_size=2)._server.state.master.initial
+    torch.testing.assert_close(initial, safetensors.torch.load_file(HERE / "format_2" / "reference.safetensors"))

@@ -81,7 +81,7 @@ BAD_MESSAGES = [
     (lambda peer: (peer.hello(), peer.send(m.Pause())), "bad_message", "Pause is out of turn"),
     (lambda peer: peer.hello("x" * 65), "bad_name", "up to 64"),
     (lambda peer: peer.hello("a\nb"), "bad_name", "cannot name a worker"),
-    (lambda peer: (peer.hello(instance=2), peer.send(m.Sync(b"other", b""))), "other_model", "not the run's"),
+    (lambda peer: (peer.hello(instance=2), peer.send(m.Sync(b"other"))), "other_model", "not the run's"),
 ]
 
 

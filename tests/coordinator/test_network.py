@@ -279,7 +279,7 @@ def test_a_worker_that_stops_reading_and_twenty_aborted_joins_leave_nothing_behi
         with RawPeer(coordinator.join_string) as peer:
             peer.hello("quitter", number)
             peer.expect(m.Welcome)
-            peer.send(m.Sync(server.state.plan.manifest.digest(), b""))
+            peer.send(m.Sync(server.state.plan.manifest.digest()))
             peer.expect(m.Snapshot)
     with Relay(fleet.port) as relay:
         deaf = fleet.add(heavy(2), "deaf", connect=relay.address)

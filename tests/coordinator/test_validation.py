@@ -224,7 +224,9 @@ class Starts:
     def validate(self, version, value):
         self.state.master.weights.fill_(version)
         event = swarm.ValidationEvent(version=version, step=version, seconds=0, validation_loss=value)
-        self.stopping.judge(event, {"validation_loss": value, "mae": value}, self.state.master, is_last=False)
+        self.stopping.judge(
+            event, {"validation_loss": value, "mae": value}, self.state.master.state_dict, is_last=False
+        )
         return self.stopping.is_out_of_patience
 
     @property

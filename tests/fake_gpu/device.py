@@ -17,6 +17,9 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from swarm import packages
+
+packages.require("bitsandbytes", "the fake GPU")  # while there is no GPU, so that it loads only its CPU's kernels
 aten = torch.ops.aten
 
 _METADATA_ONLY = {"as_strided", "view", "_reshape_alias", "unfold", "set_", "resize_", "is_set_to"}
@@ -24,6 +27,8 @@ _METADATA_ONLY |= {"view_as_real", "view_as_complex"}
 _READ_BY_HOST = {"_local_scalar_dense", "nonzero", "equal", "masked_select", "_unique2", "bincount", "_linalg_eigh"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}  # whose indices may be on the host
 _FUSED_ON_A_GPU = ("native_layer_norm", "native_group_norm", "convolution", "convolution_backward")
+_OF_BITSANDBYTES = ("quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise")
+_OF_BITSANDBYTES += ("int8_vectorwise_quant",)
 _OUR_PACKAGES = {"swarm", "transformers", "peft"}
 _UNLIMITED = 2**62
 
@@ -75,6 +80,9 @@ class FakeGpu:
         own.impl("scaled_dot_product_attention", self._attention, f"Autograd{key}")
         for name in _FUSED_ON_A_GPU:  # torch would otherwise take these apart, or look for cuDNN
             own.impl(name, partial(self._run, getattr(aten, name).default), key)
+        self._libraries += (quantizing := torch.library.Library("bitsandbytes", "IMPL"),)
+        for name in _OF_BITSANDBYTES:
+            quantizing.impl(name, partial(self._run, getattr(torch.ops.bitsandbytes, name).default), key)
 
     def _run(self, operator, *arguments, **keywords):
         name, schema = operator._schema.name.partition("::")[2], operator._schema

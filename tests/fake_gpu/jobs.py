@@ -81,6 +81,12 @@ def wide(layers=3, **more):
     return tasks.regression(model, **more), {"lr": None if "optimizer" in more else 1e-4}
 
 
+def adapters(context=64, lora_rank=4, shape=None, **more):
+    """With a validation, which the worker does."""
+    model = qwen(dtype=torch.bfloat16, max_position_embeddings=context, **shape or {})
+    return None, {"model": model, "lora_rank": lora_rank, "adapters_only": True, "context": context} | more
+
+
 def with_two_copies():
     """As GRPO keeps an old policy and a reference."""
     copies = []
@@ -134,6 +140,7 @@ class Report:
     pinned: int = 0
     bytes_crossed: int = 0
     products: set = field(default_factory=set)
+    validation_loss: float | None = None
 
 
 def collect_warnings():
@@ -170,7 +177,7 @@ def train(gpu, job, settings=None, before_step=None, **options):
         fleet.start(task, **REPEATABLE | {"steps": 16, "warmup_steps": 0} | own | (settings or {}))
         try:
             fleet.add(task, "gamer", device=None, **options).result(PATIENCE_S)
-            fleet.finish()
+            report.validation_loss = fleet.finish().validation_loss
         except swarm.SwarmError as error:
             report.error = str(error)
     return _completed(report, gpu, warnings())

@@ -103,7 +103,8 @@ class Reader:
         if "--dry-run" in words:
             if "--context" in words:  # a dry run takes real passes: for a full-size GPT, over a minute in all
                 words = [*without(words, "--context"), "--context", 128]
-            assert "slowest link" in self._start([*words, "--micro-batch", "1"]).ends()
+            words += ["--micro-batch", "1"] * (role(words) == "train")
+            assert "slowest link" in self._start(words).ends()
         elif ["swarm", "stop", run_dir] in later:
             self._behind.append(self._start(words))
             until(lambda: self._behind[-1].poll() is not None or metrics(self._folder / run_dir))
@@ -199,6 +200,8 @@ def _furnish(folder):
     shutil.copy(shutil.copytree(ROOT / "examples", folder / "examples") / "conversations.jsonl", folder / "chats.jsonl")
     hf.llama(_on_the_hub(folder, "HuggingFaceTB/SmolLM2-135M-Instruct"), max_position_embeddings=512)
     hf.model(_on_the_hub(folder, "openai-community/gpt2"), "gpt2")
+    large = _on_the_hub(folder, "meta-llama/Llama-3.1-8B-Instruct")
+    hf.llama(large, dtype=torch.bfloat16, shard="30KB", max_position_embeddings=2048)
     distilbert_on_the_hub(folder)
 
 

@@ -4,6 +4,7 @@ import random
 
 from swarm.coordinator.core import events as e
 from tests.simulation.learning import WRONG_KINDS
+from tests.simulation.nodes import VALIDATION_SAMPLES
 from tests.simulation.world import World
 
 
@@ -60,6 +61,12 @@ def _pause(world):
     world.later(world.random.uniform(0, 3), world.tell, e.PauseSet(False))
 
 
+def _validate(world):
+    """No fault, but it comes at any moment as they do."""
+    if not world.rules.own_loop:
+        world.tell(e.ValidationAsked(VALIDATION_SAMPLES, batch_size=3))
+
+
 def _make_wrong(world, machine):
     """Only one worker in a history is made wrong, since two that are wrong alike could outvote a healthy one."""
     while len(world.machines) < 3:
@@ -97,6 +104,7 @@ FAULTS = {
     "restart coordinator": _restart_coordinator,
     "crash at commit": _crash_at_commit,
     "pause": _pause,
+    "validate": _validate,
 }
 
 
@@ -132,6 +140,7 @@ def play(seed, own_loop=False):
     if wrong_from_the_start:  # flagging a worker and clearing it take a dozen rounds
         rules["total_samples"] *= 4
     world = World(seed, **rules)
+    world.mixes_quantizations = "validate" in kinds
     for _ in range(rng.randint(1, 4)):
         world.start_worker()
     faults = ["wrong"] * wrong_from_the_start + rng.choices(kinds, k=rng.randint(3, 25))

@@ -20,7 +20,8 @@ from swarm.worker import state_machine as w
 from tests.simulation import learning
 
 SNAPSHOT_BYTES = 100_000  # several chunks, so that downloads can be cut
-MODEL, FROZEN = b"model", b"frozen"
+VALIDATION_SAMPLES = 40
+MODEL = b"model"
 
 
 def encode(positions, version=0, metrics=(), size=0):
@@ -92,6 +93,8 @@ class CoordinatorNode:
                     self.merged.append(decode(update))
                 case e.CloseRound():
                     self.commit(action, now)
+                case e.ValidationDone():
+                    self.check_validation(action)
                 case e.EndRun():
                     self.ended = action
 
@@ -104,7 +107,7 @@ class CoordinatorNode:
             is_credited = positions == list(closing.positions)
         assert is_credited, "the round holds other work than it is credited with"
         assert not set(positions) & set(self.model), "a position is credited twice"
-        assert not self.core.paused, "a commit during a pause"
+        assert not (self.core.paused or self.core.validation.is_open), "a commit during a pause or a validation"
         assert 0 < closing.round_fraction <= 1
         if self.rules.policy.lockstep:
             size = self.rules.batch_size
@@ -118,6 +121,11 @@ class CoordinatorNode:
         if self.crash_at_commit:
             raise Crash
         self.dispatch(e.RoundCommitted(commit, payload), now)
+
+    def check_validation(self, result):
+        """A sample's loss is a bit of its own, and the metrics tell on which weights it was scored."""
+        assert result.loss_sum == 2**VALIDATION_SAMPLES - 1, "a validation sample is lost, or counted twice"
+        assert result.metrics.keys() == {f"{len(self.disk.commits)} {result.quantize}"}, "other weights were scored"
 
     def check(self):
         ledger = self.core.ledger
@@ -137,11 +145,12 @@ class Crash(Exception):
 
 
 class WorkerNode:
-    def __init__(self, rules, seeded, own_batches=None):
+    def __init__(self, rules, seeded, own_batches=None, quantize="none"):
         """A `seeded` worker has built the run's first weights for itself; another has built other ones."""
         self.own_batches, self.batch = own_batches, None  # an own loop's, and the one under way
         self.rules, self.overlaps, self.send = rules, rules.policy.overlaps, lambda *sent: None
-        self.core = w.WorkerStateMachine(rules.policy.overlaps, MODEL, b"", m.Stamp(0, digest([] if seeded else [-1])))
+        self.quantize, first = quantize, m.Stamp(0, digest([] if seeded else [-1]))
+        self.core = w.WorkerStateMachine(rules.policy.overlaps, MODEL, first, quantize)
         self.replica = [] if seeded else [-1]
         self.ahead = Counter()  # the weights minus the replica
         self.sent = Counter()
@@ -175,6 +184,8 @@ class WorkerNode:
                 self.sent = Counter(decode(keeps.payload)[0]) if keeps and keeps.payload != b"garbage" else Counter()
             case w.Train():
                 self.training, self.batch = action, self.own_batches and next(self.own_batches)
+            case w.Score():
+                self.training = action
             case w.Encode(lease, samples, seconds):
                 positions, progress = list(self.ahead.elements()), len(self.replica) / self.rules.total_samples
                 norm = learning.norm(self.lrs if self.overlaps else [1], self.wrong)
@@ -185,7 +196,7 @@ class WorkerNode:
                 self.sent, self.ahead = self.ahead, Counter()
                 if self.next_fault == "garbage":
                     payload, self.next_fault = b"garbage", None
-                loss = learning.loss(positions, progress, self.wrong)
+                loss = learning.loss(positions, progress, self.wrong) + 0.3 * (self.quantize == "nf4")
                 report = m.LoopReport(len(self.lrs), True, None) if self.own_batches else None
                 return w.Encoded(m.Contribution(lease, samples, samples, loss, seconds, len(payload), report), payload)
             case w.Exit():
@@ -202,6 +213,8 @@ class WorkerNode:
 
     def step_size(self):
         lease, _, start = self.training
+        if isinstance(self.training, w.Score):
+            return min(lease.stop - start, lease.batch_size)
         if self.batch:
             return len(self.batch)
         if self.overlaps:
@@ -212,6 +225,11 @@ class WorkerNode:
     def finish_step(self, seconds):
         size, (lease, _, start) = self.step_size(), self.training
         self.training = None
+        if isinstance(lease, m.Validate):
+            count, weights = lease.stop - lease.start, f"{self.core.stamp.version} {self.quantize}"
+            scored = m.Scored(lease.id, 2.0**lease.stop - 2.0**lease.start, count, {weights: (1.0, 1.0)})
+            self.dispatch(w.Validated(start + size, scored if start + size == lease.stop else None))
+            return
         if self.next_fault == "nan":
             self.next_fault = None
             self.dispatch(w.TrainingFailed("the loss is nan"))

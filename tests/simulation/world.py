@@ -11,7 +11,7 @@ from swarm.bus.channel import Channel, ChannelBrokenError, Delivery
 from swarm.coordinator.core import events as e
 from swarm.coordinator.core.rules import Rules
 from swarm.worker import state_machine as w
-from tests.simulation.nodes import FROZEN, MODEL, CoordinatorNode, Crash, Disk, WorkerNode
+from tests.simulation.nodes import MODEL, CoordinatorNode, Crash, Disk, WorkerNode
 
 TIMEOUT_S = 4.0
 TICK_S = 0.25
@@ -45,11 +45,11 @@ class Machine:
 class World:
     def __init__(self, seed, **rules):
         self.random = random.Random(seed)
-        self.rules = Rules(model_digest=MODEL, frozen_digest=FROZEN, **rules)
+        self.rules = Rules(model_digest=MODEL, **rules)
         self.now, self._scheduled, self._numbers = 0.0, [], itertools.count(1)
         self.loss = self.duplication = self.jitter_s = 0.0
         self.disk, self.machines, self.connections = Disk(), [], {}
-        self.coordinator = None
+        self.coordinator, self.mixes_quantizations = None, False
         self.seen = Counter()  # message kinds and faults, so that tests can tell what the histories reach
         self.wrong_instances = set()  # the instances that were ever made wrong
         self.start_coordinator()
@@ -73,7 +73,7 @@ class World:
 
     # Faults.
 
-    def start_worker(self, name=None, sample_s=None, step_s=0.0):
+    def start_worker(self, name=None, sample_s=None, step_s=0.0, quantize=None):
         number = next(self._numbers)
         if sample_s is None:
             sample_s, step_s = self.random.choice(STEP_COSTS)
@@ -82,7 +82,8 @@ class World:
         if self.rules.own_loop:
             size = self.random.choice([1, 2, 3, 16])
             own_batches = (range(first, first + size) for first in itertools.count(number * 10**6, size))
-        machine.node = WorkerNode(self.rules, self.random.random() < 0.3, own_batches)
+        quantize = quantize or ("nf4" if self.mixes_quantizations and number % 3 == 0 else "none")
+        machine.node = WorkerNode(self.rules, self.random.random() < 0.3, own_batches, quantize)
         self.machines.append(machine)
         self._dial(machine)
         return machine

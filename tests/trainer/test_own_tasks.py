@@ -2,20 +2,16 @@
 
 import dataclasses
 import random
-from types import SimpleNamespace
 
 import pytest
-import safetensors.torch
 import torch
 from torch import nn
 
 import swarm
-from swarm.bus.messages import Manifest, TensorSpec
 from swarm.recipes import fingerprint
 from swarm.recipes.forward import seeded_model
-from swarm.sync import frozen, serialize
 from tests import tasks
-from tests.harness import FOREVER, PATIENCE_S, until
+from tests.harness import PATIENCE_S, until
 
 
 def with_data(change):
@@ -85,45 +81,6 @@ def test_a_resume_with_other_data_of_the_same_length_is_refused(fleet):
     fleet.train(tasks.regression(), workers=1, steps=4)
     with pytest.raises(swarm.UsageError, match="cannot resume this run: sample 0"):
         swarm.Coordinator(DIFFERENT["inputs"][0], fleet.config)
-
-
-def mostly_frozen():
-    model = tasks.unseeded(tasks.mlp(hidden=20_000))
-    model[0].requires_grad_(False)
-    return model
-
-
-def test_frozen_weights_are_fetched_once_unless_the_copy_is_damaged(fleet, cache):
-    task, frozen_bytes = tasks.regression(mostly_frozen), 17 * 20_000 * 4
-    fleet.start(task, steps=FOREVER, min_workers=9)
-
-    def download(name):
-        worker = fleet.add(task, name)
-        until(lambda: fleet.state_of(name) == "active")
-        worker.worker.stop()
-        return fleet.coordinator.status().worker(name).bytes_down
-
-    assert download("first") > frozen_bytes
-    assert download("restarted") < frozen_bytes / 10
-    (kept,) = (cache / "frozen").iterdir()
-    for name, damaged in (("altered", kept.read_bytes()[:-4] + b"oops"), ("cut", b"")):
-        kept.write_bytes(damaged)
-        assert download(name) > frozen_bytes
-    assert download("mended") < frozen_bytes / 10
-
-
-@pytest.mark.parametrize("can_keep", [True, False])
-def test_frozen_weights_travel_in_16_bits_only_if_that_is_exact(cache, can_keep):
-    values = torch.randn(100)
-    tensors = {"bf16": values.bfloat16().float(), "fp16": values.half().float(), "fp32": values, "int": torch.arange(3)}
-    payload, received = frozen.dump(tensors), {name: torch.zeros_like(each) for name, each in tensors.items()}
-    sent = safetensors.torch.load(payload)
-    assert [sent[str(index)].element_size() for index in range(4)] == [2, 2, 4, 8]
-    specs = [TensorSpec(name, "frozen", each.shape, str(each.dtype)[6:]) for name, each in tensors.items()]
-    if not can_keep:
-        (cache / "frozen").touch()
-    frozen.receive(payload, SimpleNamespace(manifest=Manifest(specs, 0), frozen=serialize.digest(tensors)), received)
-    torch.testing.assert_close(received, tensors, rtol=0, atol=0)
 
 
 def test_a_collate_that_tosses_a_coin_leaves_the_loss_uncompared():

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from swarm.bus import messages as m
-from swarm.coordinator.core.events import Action, Dismiss, Send, SendSnapshot, SendWelcome
+from swarm.coordinator.core.events import Action, Dismiss, Send, SendFile, SendSnapshot, SendWelcome
 
 _MIN_KEPT_BYTES = 4 * 2**20
 _FEW_BYTES = 2**18
@@ -27,7 +27,7 @@ class _Record(NamedTuple):
 
 
 class CommitLog:
-    def __init__(self, base: m.Stamp, snapshot_bytes: int, frozen_bytes: int = 0) -> None:
+    def __init__(self, base: m.Stamp, snapshot_bytes: int) -> None:
         self._base = base  # the replica before the oldest record
         self._snapshot_bytes = snapshot_bytes
         self._records: deque[_Record] = deque()
@@ -35,7 +35,7 @@ class CommitLog:
         self.pinned: m.Stamp | None = None  # `RoundRunner` keeps this snapshot, and no other
         self._pin_used_at = 0.0
         self.downloaders: set[str] = set()  # who has been sent the pinned snapshot, and has not caught up yet
-        self.backlog_limit = max(_MIN_BACKLOG_BYTES, _BACKLOG_SNAPSHOTS * (snapshot_bytes + frozen_bytes))
+        self.backlog_limit = max(_MIN_BACKLOG_BYTES, _BACKLOG_SNAPSHOTS * snapshot_bytes)
 
     @property
     def version(self) -> int:
@@ -101,12 +101,13 @@ class CommitLog:
 @dataclass
 class _Follower:
     synced: bool = False
+    fetch: m.Fetch | None = None  # its latest
     behind_bytes: int = 0
 
 
 class Followers:
-    def __init__(self, commit_log: CommitLog, frozen_digest: bytes, out: list[Action]) -> None:
-        self._log, self._frozen_digest, self._out = commit_log, frozen_digest, out
+    def __init__(self, commit_log: CommitLog, out: list[Action]) -> None:
+        self._log, self._out = commit_log, out
         self._by_peer: dict[int, _Follower] = {}
 
     def __contains__(self, peer: int) -> bool:
@@ -126,10 +127,11 @@ class Followers:
     def on_message(self, peer: int, message: m.Message, now: float) -> None:
         follower = self._by_peer[peer]
         match message:
+            case m.Fetch(file, offset, size):
+                follower.fetch = message
+                self._out.append(SendFile(peer, file, offset, size))
             case m.Sync() if not follower.synced:
                 follower.synced = True
-                if message.frozen != self._frozen_digest:
-                    self._out.append(Send(peer, m.Frozen(self._frozen_digest)))
                 self._out.extend([*self._log.catch_up(peer, _name(peer), message, now), Send(peer, m.Resume())])
             case m.Sync():
                 pass  # the run ended while this was on its way, and `on_end` has answered it
@@ -151,10 +153,12 @@ class Followers:
                 self._out.append(Send(peer, commit, payload))
 
     def on_end(self, reason: str, failed: bool, now: float) -> None:
-        """A follower that has been too busy to send its Sync gets the last version all the same."""
+        """A follower that has been too busy to send its Sync, or is downloading, gets the last version all the same."""
         for peer, follower in self._by_peer.items():
             if not follower.synced and not failed:
-                self.on_message(peer, m.Sync(b"", self._frozen_digest), now)
+                if follower.fetch:
+                    self._out.append(SendFile(peer, follower.fetch.file, follower.fetch.offset))
+                self.on_message(peer, m.Sync(b""), now)
             self._out.append(Send(peer, m.Ended(reason, failed, self._log.version)))
 
     def _dismiss(self, peer: int, message: m.Message) -> None:

@@ -49,6 +49,14 @@ class KickAsked(NamedTuple):
     name: str
 
 
+class ValidationAsked(NamedTuple):
+    """The workers are to validate the current version."""
+
+    samples: int
+    batch_size: int
+    is_last: bool = False  # then no round follows, even if samples remain
+
+
 class RunEnded(NamedTuple):
     reason: str
     failed: bool = False
@@ -58,11 +66,21 @@ class TimePassed(NamedTuple):
     pass
 
 
-Event = MessageArrived | ContributionArrived | PeerLost | RoundCommitted | PauseSet | KickAsked | RunEnded | TimePassed
+Event = (
+    MessageArrived
+    | ContributionArrived
+    | PeerLost
+    | RoundCommitted
+    | PauseSet
+    | KickAsked
+    | ValidationAsked
+    | RunEnded
+    | TimePassed
+)
 
 
 class Send(NamedTuple):
-    """`RoundRunner` adds the payload of a Lease or a Frozen."""
+    """`RoundRunner` adds the payload of a Lease or a Validate."""
 
     peer: int
     message: Message
@@ -72,6 +90,13 @@ class Send(NamedTuple):
 class SendWelcome(NamedTuple):
     peer: int
     name: str | None  # a follower has none
+
+
+class SendFile(NamedTuple):
+    peer: int
+    file: str
+    offset: int
+    size: int | None = None  # by default all the rest
 
 
 class SendSnapshot(NamedTuple):
@@ -111,6 +136,16 @@ class CloseRound(NamedTuple):
     worker_steps: int | None = None  # with own loops: their optimizer steps, summed
 
 
+class ValidationDone(NamedTuple):
+    """It comes before any further CloseRound, so the replica is still the one that was scored."""
+
+    loss_sum: float
+    loss_count: float
+    metrics: dict[str, tuple[float, float]]  # sums and counts
+    quantize: str
+    fault: str | None = None  # if no worker could score some of the samples
+
+
 class EndRun(NamedTuple):
     failure: str | None = None
     blames_user_code: bool = False
@@ -119,11 +154,13 @@ class EndRun(NamedTuple):
 Action = (
     Send
     | SendWelcome
+    | SendFile
     | SendSnapshot
     | SendFinalWeights
     | Dismiss
     | Merge
     | CloseRound
+    | ValidationDone
     | EndRun
     | JoinEvent
     | LeaveEvent

@@ -9,7 +9,7 @@ late in a run not at all. The cosine of a harmful update with theirs is negative
 
 import math
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -165,13 +165,16 @@ class PeerComparison:
         if not records:
             return []
         peers = list(self._latest.values())
-        loss = statistics.median(peer.header.loss for peer in peers)
-        self._losses.append((position, loss))
+        self._losses.append((position, statistics.median(peer.header.loss for peer in peers)))
         if len(peers) < MIN_TO_COMPARE:
             return [None] * len(records)
         agreement = statistics.median([peer.agreement for peer in peers if peer.agreement is not None] or [0.0])
         samples = statistics.median(peer.work.samples for peer in peers)
-        return [self._anomaly(record, loss, agreement, samples) for record in records]
+        losses = defaultdict(list)  # quantizing changes a healthy worker's loss, so only like is compared with like
+        for peer in peers:
+            losses[peer.worker.quantize].append(peer.header.loss)
+        usual = {kind: statistics.median(each) for kind, each in losses.items() if len(each) >= MIN_TO_COMPARE}
+        return [self._anomaly(record, usual.get(record.worker.quantize), agreement, samples) for record in records]
 
     def loss_tolerance(self, record: ContributionRecord, usual: float, deviations: float) -> float:
         """A worker's loss may differ from the others' by as much as the run's has moved since its lease was made."""
@@ -219,8 +222,8 @@ class PeerComparison:
         if record.agreement is not None and last.agreement is not None and record.agreement != last.agreement:
             self._agreement_changes.append(abs(record.agreement - last.agreement))
 
-    def _anomaly(self, record: ContributionRecord, loss: float, agreement: float, samples: float) -> str | None:
-        if abs(record.header.loss - loss) > self.loss_tolerance(record, loss, deviations=2):
+    def _anomaly(self, record: ContributionRecord, loss: float | None, agreement: float, samples: float) -> str | None:
+        if loss is not None and abs(record.header.loss - loss) > self.loss_tolerance(record, loss, deviations=2):
             return f"its loss is {record.header.loss:.3g} where the others' is {loss:.3g}"
         if self.by_loss_only:
             return None

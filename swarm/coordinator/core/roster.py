@@ -83,6 +83,7 @@ class WorkerRecord:
     verdict: Verdict | None = None  # on its last committed contribution
     expected_norm: float = 0.0  # of its last merged contribution
     own_batch: float = 0.0  # the batch size of its own loop, if it has one
+    quantize: str = "none"  # of its frozen weights
     leases: LeaseQueue = field(default_factory=LeaseQueue)
     connection: Connection = field(default_factory=Connection)
     speed: SpeedEstimator = field(default_factory=SpeedEstimator)

@@ -36,7 +36,7 @@ class Rules:
     max_workers: int | None = None
     rejoin: bool = True
     model_digest: bytes = b""
-    frozen_digest: bytes = b""
+    frozen_file: str = ""  # the digest that names it, if there are frozen weights
 
     @cached_property
     def policy(self) -> "DeltaPolicy | GradientPolicy":

@@ -48,7 +48,7 @@ class LeaseScheduler:
     def __init__(self, rules: Rules, ledger: Ledger, roster: Roster, incarnation: int, out: list[Action]) -> None:
         self._rules, self._ledger, self._roster, self._out = rules, ledger, roster, out
         self.round_length = RoundLength(rules)
-        self._ids = itertools.count((incarnation << 32) + 1)
+        self.ids = itertools.count((incarnation << 32) + 1)
 
     def assign(self, workers: list[WorkerRecord], now: float) -> None:
         """Give a lease to each of these workers that has room for one."""
@@ -65,7 +65,7 @@ class LeaseScheduler:
 
     def assign_copy(self, worker: WorkerRecord, original: LeaseRecord, now: float) -> LeaseRecord:
         """A lease of the same samples and steps, for a check. It is void from the start, so no round waits for it."""
-        message = replace(original.message, id=next(self._ids), budget_s=None)
+        message = replace(original.message, id=next(self.ids), budget_s=None)
         copy = dataclasses.replace(original, message=message, owner=worker.name, state="void")
         self._issue(worker, copy, now)
         return copy
@@ -135,7 +135,7 @@ class LeaseScheduler:
         for worker, samples in zip(takers, wanted, strict=True):
             if samples:
                 positions, fewer_steps = self._ledger.free.first(samples), plan.fewer_steps(worker, samples, steps)
-                message = Lease(next(self._ids), positions.ranges, step, steps, budget_s, plan.lr_scale, fewer_steps)
+                message = Lease(next(self.ids), positions.ranges, step, steps, budget_s, plan.lr_scale, fewer_steps)
                 lease = self._ledger.assign(message, worker.name, steps * rules.batch_size, plan.lr_scale * scheduled)
                 self._issue(worker, lease, now)
         return True

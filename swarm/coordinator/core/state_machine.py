@@ -1,8 +1,9 @@
 """The coordinator's state machine. It handles joining and leaving itself, and passes the rest to its parts.
 
-`LeaseScheduler` assigns samples, `OpenRound` takes contributions and closes rounds, and `CommitLog` brings workers up
-to date. The parts append their actions to one list, which `handle` returns. After every event, `_advance` asks whether
-the round can close and whether anything can be assigned, so no other path has to remember to ask.
+`LeaseScheduler` assigns samples, `OpenRound` takes contributions and closes rounds, `CommitLog` brings workers up to
+date, and `WorkerValidation` has them score validation samples. The parts append their actions to one list, which
+`handle` returns. After every event, `_advance` asks whether the round can close and whether anything can be assigned,
+so no other path has to remember to ask.
 """
 
 import logging
@@ -18,6 +19,7 @@ from swarm.coordinator.core.roster import Roster, WorkerRecord
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.scheduler import LeaseScheduler
 from swarm.coordinator.core.suspects import MAX_FAILURES
+from swarm.coordinator.core.validation import WorkerValidation
 from swarm.events import JoinEvent, LeaveEvent
 
 log = logging.getLogger(__name__)
@@ -38,9 +40,10 @@ class CoordinatorStateMachine:
         self._out: list[e.Action] = []
         self.roster = Roster(rules)
         self.ledger = (QuotaLedger if rules.own_loop else Ledger)(rules.total_samples, committed)
-        self.followers = Followers(commit_log, rules.frozen_digest, self._out)
+        self.followers = Followers(commit_log, self._out)
         self._scheduler = LeaseScheduler(rules, self.ledger, self.roster, incarnation, self._out)
         self._round = OpenRound(rules, self.ledger, self.roster, self._scheduler, self._out)
+        self.validation = WorkerValidation(self.roster, self._scheduler.ids, self._out)
         self.paused = self.has_begun = False
         self._over = False  # nothing more is assigned or committed
         self._shutdown: m.Shutdown | None = None
@@ -65,14 +68,20 @@ class CoordinatorStateMachine:
                 self._set_paused(paused, now)
             case e.KickAsked(name) if (worker := self.roster.named(name)) and worker.peer is not None:
                 self._remove(worker, m.Refusal("kicked", "the run's owner removed this worker"), now)
+            case e.ValidationAsked(is_last=is_last) if not self._shutdown:
+                self._over |= is_last
+                if not self.validation.is_open:
+                    self.validation.open(event, self.commit_log.version)
+                    self._announce_pause(now)
             case e.RunEnded(reason, failed):
+                self.validation.close()
                 self._over, self._shutdown = True, m.Shutdown(reason, failed)
                 for worker in self.roster.connected():
                     self._send_end(worker)
                 self.followers.on_end(reason, failed, now)
             case e.TimePassed():
                 self.commit_log.expire_pin(any(each.state == "pending" for each in self.roster.connected()), now)
-                if not self.paused:
+                if not self._is_held:
                     self._scheduler.expire_overdue(now)
         self._advance(now)
         actions = self._out.copy()
@@ -80,15 +89,24 @@ class CoordinatorStateMachine:
         return actions
 
     def _advance(self, now: float) -> None:
+        if self.validation.is_open and not self.paused and (result := self.validation.advance(now)):
+            self.validation.close()
+            self._out.append(result)
+            self._announce_pause(now)
         if self._over:
             return
         if self._round.failure or not self.ledger.remaining:
             self._over = True
             self._out.append(e.EndRun(self._round.failure))
-        elif not self.paused and not self._round.close_if_due(now) and not self.short_of_workers:
+        elif not self._is_held and not self._round.close_if_due(now) and not self.short_of_workers:
             self.has_begun = True
             self._round.quarantine.start_checks(now)
             self._scheduler.assign(self._round.retries.eligible(self.roster.trusted()), now)
+
+    @property
+    def _is_held(self) -> bool:
+        """Workers stop training for a validation as they do for a pause, and the version stays as it is."""
+        return self.paused or self.validation.is_open
 
     @property
     def sends_final_weights(self) -> bool:
@@ -109,6 +127,8 @@ class CoordinatorStateMachine:
 
     def waiting_for(self, now: float) -> str | None:
         """What holds the round up, for the status."""
+        if self.validation.is_open and not self.paused:
+            return self.validation.progress()
         if self._over or self.paused:
             return None
         if self.short_of_workers:
@@ -140,6 +160,8 @@ class CoordinatorStateMachine:
                 self._out.append(e.Dismiss(peer, self._shutdown))
             case m.Follow() if worker is None:
                 self.followers.admit(peer)
+            case m.Fetch(file, offset, size) if worker:
+                self._out.append(e.SendFile(peer, file, offset, size))
             case m.Sync() if worker:
                 self._on_sync(peer, worker, message, now)
             case m.Heartbeat(sent_at=sent_at) if worker:
@@ -149,6 +171,8 @@ class CoordinatorStateMachine:
                 self._on_applied(worker, message, now)
             case m.Release() if worker and worker.connection.synced:
                 self._round.on_release(worker, message, now)
+            case m.Scored() if worker and worker.connection.synced:
+                self.validation.on_scored(worker, message)
             case m.Leave(wants_final_weights=True) if worker and self._over and self._rules.own_loop:
                 pass  # it leaves again when they have arrived
             case m.Leave():
@@ -184,8 +208,8 @@ class CoordinatorStateMachine:
         if not self.sends_final_weights:
             self._out.append(e.Send(worker.peer, self._shutdown))
             return
-        if not worker.connection.synced:
-            self._out.append(e.Send(worker.peer, m.Frozen(self._rules.frozen_digest)))
+        if self._rules.frozen_file and not worker.connection.synced:  # it may lack them, and cannot ask after the end
+            self._out.append(e.SendFile(worker.peer, self._rules.frozen_file, 0))
         ended = m.Ended(self._shutdown.reason, False, self.commit_log.version, not self.ledger.remaining)
         self._out += [e.SendFinalWeights(worker.peer), e.Send(worker.peer, ended)]
 
@@ -199,7 +223,8 @@ class CoordinatorStateMachine:
                 self._remove(worker, m.Refusal("broken", "this worker's replica keeps differing from the run's"), now)
                 return
             log.warning("the replica of %s differs from the run's; sending a snapshot", worker.name)
-        worker.connection.synced, worker.leases.busy_since = True, now
+        worker.connection.synced, worker.leases.busy_since, worker.quantize = True, now, sync.quantize
+        self.validation.forget(worker)
         is_idle = not sync.leases and sync.unanswered is None
         if is_idle and sync.replica and not self.commit_log.is_worth_replaying(sync.replica):
             sync = replace(sync, replica=None)
@@ -207,10 +232,8 @@ class CoordinatorStateMachine:
             self._resume_work(peer, worker, sync)
         else:
             self._scheduler.close_all(worker)
-        if sync.frozen != self._rules.frozen_digest:
-            self._out.append(e.Send(peer, m.Frozen(self._rules.frozen_digest)))
         self._out += self.commit_log.catch_up(peer, worker.name, sync, now)
-        self._out.append(e.Send(peer, m.Pause() if self.paused else m.Resume()))
+        self._out.append(e.Send(peer, m.Pause() if self._is_held else m.Resume()))
 
     def _resume_work(self, peer: int, worker: WorkerRecord, sync: m.Sync) -> None:
         self._scheduler.close_all(worker, sync.leases if sync.unanswered is None else (sync.unanswered, *sync.leases))
@@ -239,7 +262,7 @@ class CoordinatorStateMachine:
         had_joined = worker.state != "pending"
         self._scheduler.close_all(worker)
         self._on_disconnect(worker, leave.reason, now)
-        if self._over:
+        if self._over and not self.validation.is_open:
             return
         if not had_joined:
             log.warning("%s did not join: %s", worker.name, leave.reason)
@@ -277,8 +300,14 @@ class CoordinatorStateMachine:
         self.paused = paused
         for worker in self.roster.connected():
             if worker.state != "pending":
-                worker.state, worker.leases.busy_since = "paused" if paused else "active", now
-            self._out += worker.send(m.Pause() if paused else m.Resume())
+                worker.state = "paused" if paused else "active"
+        self._announce_pause(now)
+
+    def _announce_pause(self, now: float) -> None:
+        """Or its end. Leases are timed afresh from then."""
+        for worker in self.roster.connected():
+            worker.leases.busy_since = now
+            self._out += worker.send(m.Pause() if self._is_held else m.Resume())
 
     def _drop(self, worker: WorkerRecord, reason: str, now: float) -> None:
         """Close a worker's connection. It may reconnect, and go on with its leases."""
@@ -298,8 +327,9 @@ class CoordinatorStateMachine:
     def _on_disconnect(self, worker: WorkerRecord, reason: str, now: float) -> None:
         had_joined = worker.state != "pending"
         self._scheduler.expire(worker)
+        self.validation.forget(worker)
         self.roster.disconnect(worker, now)
-        if self._over:  # the last status lists every worker that was there at the end
+        if self._over and not self.validation.is_open:  # the last status lists every worker that was there at the end
             return
         if forgotten := self.roster.forget_one():
             self._scheduler.close_all(forgotten)

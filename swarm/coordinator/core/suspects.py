@@ -175,7 +175,8 @@ class Quarantine:
     def _fault(self, answer: ContributionRecord, reference: ContributionRecord) -> str | None:
         other = f"that of {reference.worker.name} on the same samples"
         loss, their_loss, cosine = answer.header.loss, reference.header.loss, answer.agreement or 0.0
-        if abs(loss - their_loss) > self._comparison.loss_tolerance(reference, their_loss, deviations=3):
+        is_alike = answer.worker.quantize == reference.worker.quantize
+        if is_alike and abs(loss - their_loss) > self._comparison.loss_tolerance(reference, their_loss, deviations=3):
             return f"its loss is {loss:.3g}, and {other} is {their_loss:.3g}"
         if self._comparison.by_loss_only:
             return None

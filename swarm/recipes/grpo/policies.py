@@ -1,10 +1,11 @@
 """The two frozen copies that GRPO keeps beside the policy that it trains.
 
 The old policy draws the rollouts, and takes the policy's weights before each lease. The reference is the model as the
-seed built it. Both are unsharded on every rank, and share frozen parameters, such as the base model under LoRA.
+run began: as the seed built it, or as --init-from gave it. Both are unsharded on every rank, and share frozen
+parameters, such as the base model under LoRA.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from weakref import WeakKeyDictionary
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from swarm.errors import UsageError
 from swarm.parallel import states
 from swarm.parallel.states import full_tensor
+from swarm.recipes import frozen_layers
+from swarm.sync.flat import named_tensors
 
 _copies: WeakKeyDictionary[nn.Module, "_Copies"] = WeakKeyDictionary()  # by model, since workers may share a Task
 
@@ -29,6 +32,16 @@ def build_policy(build: Callable[[], nn.Module], with_reference: bool) -> nn.Mod
 
 def is_policy(model: nn.Module) -> bool:
     return _unwrapped(model) is not None
+
+
+def has_reference(model: nn.Module) -> bool:
+    return (policy := _unwrapped(model)) is not None and _copies[policy].with_reference
+
+
+def use_as_reference(model: nn.Module, initial: Mapping[str, Tensor]) -> None:
+    """The trained tensors and the buffers that the run began with. They are read at the first sync."""
+    if (policy := _unwrapped(model)) is not None:
+        _copies[policy].initial = initial
 
 
 def sync_old_policy(model: nn.Module) -> None:
@@ -61,7 +74,8 @@ class _Copies:
     """Built at the first sync, so a coordinator has none. They hold no reference to the model, so it can be freed."""
 
     def __init__(self, build: Callable[[], nn.Module], rng_state: Tensor, with_reference: bool) -> None:
-        self._build, self._rng_state, self._with_reference = build, rng_state, with_reference
+        self._build, self._rng_state, self.with_reference = build, rng_state, with_reference
+        self.initial: Mapping[str, Tensor] = {}
         self._frozen: set[str] = set()
         self.old: nn.Module | None = None
         self.reference: nn.Module | None = None
@@ -75,11 +89,14 @@ class _Copies:
             for name, parameter in copy.named_parameters():
                 if name in self._frozen:  # the run's frozen weights need not be those that the seed gives
                     parameter.data = full_tensor(state[name])
-            if self._with_reference:
+            if self.with_reference:
                 self.reference = self._seeded(model)
                 for (name, own), old in zip(self.reference.named_parameters(), copy.parameters(), strict=True):
-                    if name in self._frozen and own.dtype == old.dtype and own.equal(old):
+                    if name in self._frozen and (self.initial or (own.dtype == old.dtype and own.equal(old))):
                         own.data = old.data
+                tensors = named_tensors(self.reference)
+                for name, values in self.initial.items():
+                    tensors[name].copy_(values)
             self.old = copy  # last, since a worker that runs out of memory for the reference makes room and calls again
         for name, tensor in (*self.old.named_parameters(), *self.old.named_buffers()):
             if name in state and name not in self._frozen:
@@ -93,5 +110,6 @@ class _Copies:
             copy = self._build()
         if {id(each) for each in model.parameters()} & {id(each) for each in copy.parameters()}:
             raise UsageError("grpo's policy returned the same parameters twice: it must build a new model on each call")
+        frozen_layers.share(model, copy)
         self._frozen = {name for name, parameter in copy.named_parameters() if not parameter.requires_grad}
         return copy.requires_grad_(False).eval().to(device)

@@ -6,6 +6,7 @@ Qwen3.
 
 import json
 import logging
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,19 @@ from torch import Tensor
 from swarm import packages
 from swarm.config import hf_source
 from swarm.recipes.export import cast, check_is_new, save_whole, writing_folder
+from swarm.recipes.text import base_files
 from swarm.recipes.text.data.tokenizers import END, HfTokenizer
 from swarm.recipes.text.hub import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
+from swarm.recipes.text.merge import write_merged
 from swarm.recipes.text.models import hf, llama_config
 from swarm.recipes.text.models.gpt import GPT
 from swarm.recipes.text.spec import Origin
-from swarm.recipes.text.trained import TextModel, load_text_model
+from swarm.recipes.text.trained import TextModel, load_without_base
 from swarm.storage import tensors
 from swarm.storage.run_dir import RunDir
 from swarm.sync import serialize
 from swarm.sync.serialize import DTYPES, name_of
+from swarm.worker.downloads import Downloads
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +43,25 @@ _GPT2_NAMES = {
 }
 
 
-def export_run(run: RunDir, out: Path, merge: bool = False, step: int | None = None, dtype: str | None = None) -> str:
+def export_run(
+    run: RunDir,
+    out: Path,
+    merge: bool = False,
+    step: int | None = None,
+    dtype: str | None = None,
+    base_folder: str | None = None,
+) -> str:
     """Returns what was written, in words."""
     packages.require("transformers", "swarm export")
     check_is_new(out)
-    model = load_text_model(run, step)
+    model = load_without_base(run, step)
     with writing_folder(out) as folder:
-        written = _save_model(model, folder, merge, DTYPES[dtype] if dtype else None)
+        written = _save_model(model, folder, merge, DTYPES[dtype] if dtype else None, base_folder)
         _save_tokenizer(model, folder)
     return written
 
 
-def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype | None) -> str:
+def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype | None, base_folder: str | None) -> str:
     module: Any = model.module
     if model.spec.llama:
         return f"the model, as {_save_llama(model, folder, dtype)}"
@@ -65,6 +76,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
     if lora and not merge:
         base = hf_source(model.spec.model)
         module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
+        module.peft_config["default"].revision = model.spec.hf and model.spec.hf.base and model.spec.hf.base.revision
         cast(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
         (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
         if added and model.spec.conversations:
@@ -75,6 +87,11 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
                 model.tokenizer.decode_with_special(added),
             )
         return f"the adapter for {base}"
+    if external := model.spec.external_base:
+        with closing(Downloads()) as downloads:
+            paths = base_files.find(external, base_folder, downloads)
+            write_merged(module, paths, external.name, folder, dtype or torch.float32)
+        return "the whole model"
     save_whole(cast(hf.merged(module) if lora else module, dtype), folder)
     return "the whole model" if model.spec.hf else "the model, as GPT-2"
 

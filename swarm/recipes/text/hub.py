@@ -3,8 +3,9 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,27 +27,27 @@ class ModelFolder:
     def __init__(self, source: str, on_hub: bool) -> None:
         """For a model on the hub, this fetches only the small files. `tensors` fetches the weights."""
         self.source, self._on_hub = source, on_hub
-        self._folder = self._download([CONFIG_FILE, GENERATION_FILE, INDEX_FILE]) if on_hub else Path(source)
+        self._folder = snapshot(source, [CONFIG_FILE, GENERATION_FILE, INDEX_FILE]) if on_hub else Path(source)
 
     def config(self) -> dict[str, Any]:
         if not (self._folder / CONFIG_FILE).exists():
             raise UsageError(f"{self.source} has no {CONFIG_FILE}: name a whole model; an adapter must be merged first")
-        return _read_object(self._folder / CONFIG_FILE)
+        return read_object(self._folder / CONFIG_FILE)
 
     def generation(self) -> dict[str, Any] | None:
         """When the hub does not answer, a snapshot is whatever the cache holds, so this asks for a missing file."""
         if (file := self._folder / GENERATION_FILE).exists():
-            return _read_object(file)
+            return read_object(file)
         with loading(self.source, f"cannot load {GENERATION_FILE} of {self.source}"):
             found = optional_file(self.source, GENERATION_FILE)
-        return _read_object(found) if found else None
+        return read_object(found) if found else None
 
     def tensors(self) -> "LazyTensors":
         """The index only says which files to open. The caller checks that they hold the right tensors."""
         is_sharded = (self._folder / INDEX_FILE).exists() and not (self._folder / WEIGHTS_FILE).exists()
         weight_map = _read_index(self._folder / INDEX_FILE) if is_sharded else {}
         names = sorted(set(weight_map.values())) or [WEIGHTS_FILE]
-        folder = self._download(names, self._folder.name) if self._on_hub else self._folder
+        folder = snapshot(self.source, names, self._folder.name) if self._on_hub else self._folder
         if not is_sharded and not (folder / WEIGHTS_FILE).exists():
             raise no_safetensors(self.source)
         readers: dict[str, Reader] = {}
@@ -54,11 +55,6 @@ class ModelFolder:
             reader = Reader(folder / file)
             readers |= {name: reader for name in reader if name not in readers or weight_map.get(name) == file}
         return LazyTensors(readers)
-
-    def _download(self, names: list[str], revision: str | None = None) -> Path:
-        client = packages.require("huggingface_hub", f"{self.source} is no folder here, and fetching it from the hub")
-        with loading(self.source, f"{self.source} is no folder here, and it cannot be fetched from the hub"):
-            return Path(client.snapshot_download(self.source, revision=revision, allow_patterns=names))
 
 
 class LazyTensors(Mapping[str, Tensor]):
@@ -91,16 +87,66 @@ def loading(source: str | Path, failure: str) -> Iterator[None]:
         raise UsageError(f"{failure}: {_reason(source, error)}") from None
 
 
-def optional_file(source: str, name: str) -> Path | None:
+def snapshot(source: str, names: list[str], revision: str | None = None) -> Path:
+    """The folder in the hub's cache that has those of these files, or patterns, that exist."""
+    client = packages.require("huggingface_hub", f"{source} is no folder here, and fetching it from the hub")
+    with loading(source, f"{source} is no folder here, and it cannot be fetched from the hub"):
+        return Path(client.snapshot_download(source, revision=revision, allow_patterns=names))
+
+
+def is_model_name(source: str) -> bool:
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source))
+
+
+def commit_of(source: str, revision: str | None) -> str | None:
+    """The commit that a model's branch or tag is at now. None for a folder. Call this inside `loading`."""
+    return (
+        None
+        if os.path.isdir(source) or not (file := optional_file(source, CONFIG_FILE, revision))
+        else file.parent.name
+    )
+
+
+def weight_files(source: str, revision: str | None) -> list[str]:
+    """Their names, which this tells without fetching them. Call it inside `loading`."""
+    if revision:  # transformers prefers the single file to an index
+        is_single = bool(cached_file(source, WEIGHTS_FILE, revision) or listed_file(source, WEIGHTS_FILE, revision))
+    else:
+        is_single = Path(source, WEIGHTS_FILE).exists()
+    index = None if is_single else optional_file(source, INDEX_FILE, revision)
+    return sorted(set(_read_index(index).values())) if index else [WEIGHTS_FILE]
+
+
+def listed_file(source: str, name: str, revision: str) -> tuple[int, str] | None:
+    """A file's size and its hash, as the hub lists them. None if the hub does not say."""
+    client = _client()
+    with suppress(Exception):  # the caller then asks for the file itself, which explains what is wrong
+        listed = client.get_hf_file_metadata(client.hf_hub_url(source, name, revision=revision))
+        return int(listed.size), str(listed.etag)
+    return None
+
+
+def cached_file(source: str, name: str, revision: str) -> Path | None:
+    found = _client().try_to_load_from_cache(source, name, revision=revision)
+    return Path(found) if isinstance(found, str) else None
+
+
+def download(source: str, name: str, revision: str, is_damaged: bool) -> Path:
+    """Into the hub's cache, which other programs share. `is_damaged` replaces the copy that is there."""
+    with loading(source, f"cannot download {name} of {source}"):
+        return Path(_client().hf_hub_download(source, name, revision=revision, force_download=is_damaged))
+
+
+def optional_file(source: str, name: str, revision: str | None = None) -> Path | None:
     """None means that the model has no such file. A download that fails raises, so call this inside `loading`."""
     if os.path.isdir(source):
         return Path(source, name) if os.path.lexists(os.path.join(source, name)) else None
     client = _client()
     try:
-        return Path(client.hf_hub_download(source, name))
+        return Path(client.hf_hub_download(source, name, revision=revision))
     except client.errors.LocalEntryNotFoundError:  # the hub gave no answer, and the cache does not hold the file
-        if client.try_to_load_from_cache(source, name) is not None:  # the cache remembers that there is no such file
-            return None
+        if client.try_to_load_from_cache(source, name, revision=revision) is not None:
+            return None  # the cache remembers that there is no such file
         if not client.is_offline_mode():
             raise
         log.warning("HF_HUB_OFFLINE is set and the cache has no %s for %s: assuming that it has none", name, source)
@@ -141,7 +187,7 @@ def _reason(source: str | Path, error: BaseException) -> str:
     return first_line(error)
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     check_file_size(path)
     try:
         found = json.loads(path.read_bytes())
@@ -155,7 +201,7 @@ def _read_object(path: Path) -> dict[str, Any]:
 
 
 def _read_index(path: Path) -> dict[str, str]:
-    weight_map = _read_object(path).get("weight_map")
+    weight_map = read_object(path).get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map):
         raise UsageError(f"{path} has no weight_map that gives the file of each tensor")
     for file in weight_map.values():

@@ -1,10 +1,11 @@
 """What a language model takes from --init-from, and the shape that its flags give it otherwise.
 
-Initial weights are either swarm's own, or a Hugging Face Llama or Qwen that is imported as `--model llama`. They bring
-their shape, and a flag that contradicts it is refused.
+Initial weights are swarm's own, a LoRA adapter, or a Hugging Face Llama or Qwen that is imported as `--model llama`.
+They bring their shape, and a flag that contradicts it is refused.
 """
 
 import json
+import logging
 import os
 from collections import Counter
 from pathlib import Path
@@ -26,6 +27,7 @@ from swarm.config import (
 from swarm.errors import UsageError
 from swarm.limits import check_nesting
 from swarm.options import flag
+from swarm.recipes import adapters
 from swarm.recipes.task_recipe import InitialWeights, stored_weights
 from swarm.recipes.text.hub import CONFIG_FILE, ModelFolder
 from swarm.recipes.text.models import llama_config
@@ -33,12 +35,16 @@ from swarm.recipes.text.spec import LlamaShape, Lora, Origin, RopeScaling, TextS
 from swarm.storage import checkpoints
 from swarm.sync.serialize import name_of
 
+log = logging.getLogger(__name__)
+
 PRETRAINED_CONTEXT = 512
 _FFN_MULTIPLE = 64
 _PLAIN_DTYPES = ("float64", "float32", "bfloat16", "float16")
 
 
 def initial_weights(config: Config) -> InitialWeights:
+    if adapter := initial_adapter(config):
+        return InitialWeights({}, None, adapter.folder, adapter)
     if folder := _pretrained_folder(config):
         return _import_llama(folder, _imported_spec(folder, config))
     return _own_weights(config.init_from or "", config)
@@ -50,12 +56,32 @@ def initial_spec(config: Config) -> tuple[TextSpec | None, Path | None]:
         return _imported_spec(folder, config), None
     if not (name := config.init_from or config.resume_from):
         return None, None
-    if hf_source(config.model):
-        if config.init_from:
-            _own_weights(name, config)  # so that a dry run refuses what the run would
-        return None, None
     weights = _own_weights(name, config)
     return weights.spec, checkpoints.tokenizer_near(weights.source)
+
+
+def initial_adapter(config: Config) -> adapters.Adapter | None:
+    """What --init-from names, if that is an adapter as peft saves it."""
+    if config.init_from is None or (config.model == "llama" and not os.path.exists(config.init_from)):
+        return None
+    if (adapter := adapters.find(weights_name(config.init_from, config))) is None:
+        return None
+    if not hf_source(config.model):
+        base = adapter.settings.base_model_name_or_path or "NAME_OR_DIR"
+        raise UsageError(f"{adapter.source} is an adapter, and needs its base model: give --model hf:{base}")
+    trained, given = adapter.lora(), lora_of(config)
+    # Several lists of targets can mean the same layers, so those are compared when the tensors are loaded.
+    _check_lora(config, replace(trained, targets=given.targets) if given else trained, adapter.source)
+    return adapter
+
+
+def base_revision(adapter: adapters.Adapter, config: Config) -> str | None:
+    """The one that the adapter names, unless --model is another than its base, which may only have moved."""
+    base = adapter.settings.base_model_name_or_path
+    if base and absolute_name(f"hf:{base}") != absolute_name(config.model):
+        log.warning("%s was trained on %s, and this run puts it on %s", adapter.source, base, hf_source(config.model))
+        return None
+    return adapter.settings.revision
 
 
 def llama_shape(config: Config, parent: TextSpec | None, vocabulary: int) -> LlamaShape | None:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from swarm.bus.messages import Payload
 from swarm.errors import UsageError
 from swarm.limits import MAX_PARAMETERS
-from swarm.recipes.forward import recomputed
+from swarm.recipes.forward import evaluating, recomputed, seeded_module
+from swarm.recipes.frozen_layers import Storage
 from swarm.recipes.job import ModelSize
 from swarm.recipes.text.data.samples import Conversations, TextSequences
 from swarm.recipes.text.data.tokenizers import token_dtype
@@ -22,6 +24,7 @@ from swarm.recipes.text.models import hf
 from swarm.recipes.text.models.gpt import GPT
 from swarm.recipes.text.models.llama import Llama
 from swarm.recipes.text.spec import TextSpec
+from swarm.sync.flat import AdapterModel
 from swarm.task import Dataset, Task
 
 log = logging.getLogger(__name__)
@@ -33,13 +36,33 @@ _LARGEST_EXPONENT = 709  # whose exp() a float can hold
 def text_task(spec: TextSpec, data: Dataset = (), validation: Dataset | None = None, source: str = "") -> Task:
     """A worker builds it without data, which come with each lease, and without the `source` of pretrained weights."""
     model: Callable[[], nn.Module]
-    if spec.hf:
+    if spec.hf and spec.hf.adapters_only:
+        model = partial(hf.without_base, spec.hf)
+    elif spec.hf:
         model = partial(hf.pretrained, spec.hf, source) if source else partial(hf.blank, spec.hf)
     elif spec.llama:
         model = partial(Llama, spec.llama)
     else:
         model = partial(GPT, spec.vocabulary, spec.layers, spec.heads, spec.width, spec.context)
     return Task(model, data, TokenLoss(spec), validation, _pad if spec.conversations else None)
+
+
+def on_meta_device(spec: TextSpec) -> nn.Module:
+    """The model with tensors that have shapes and no memory."""
+    if spec.hf:
+        return hf.on_meta_device(spec.hf)
+    with torch.device("meta"):
+        return text_task(spec).model()
+
+
+def with_base(spec: TextSpec, seed: int, paths: Sequence[Path], storage: Storage) -> AdapterModel:
+    """The model of a run with --adapters-only, from the files of its base."""
+    assert spec.external_base
+    module = hf.load_base(seeded_module(text_task(spec), seed), paths, spec.external_base.name, storage)
+    model = AdapterModel(module, storage.device)
+    with evaluating(model):
+        hf.check_is_causal(module, spec.external_base.name)
+    return model
 
 
 class PaddedConversations(NamedTuple):

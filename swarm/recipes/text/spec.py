@@ -1,9 +1,9 @@
 """The description of a built-in language model. Plans carry it and checkpoints store it, so its fields are fixed."""
 
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from swarm.errors import UsageError
 
@@ -14,10 +14,28 @@ class Lora(Struct, frozen=True):
     targets: tuple[str, ...]  # empty means every linear layer but the head
 
 
+class BaseFile(Struct, frozen=True):
+    name: Annotated[str, Meta(pattern=r"^[^/\\:\x00]+\.safetensors$")]
+    size: int
+    sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]
+
+
+class Base(Struct, frozen=True):
+    """Where a model's pretrained weights are, and with --adapters-only which bytes they must be."""
+
+    name: str  # on the hub, or a folder of the coordinator's
+    revision: Annotated[str, Meta(pattern="^[0-9a-f]{40}$")] | None  # the hub's commit; None for a folder
+    files: tuple[BaseFile, ...] = ()
+
+
 class HfModel(Struct, frozen=True):
     config: str  # as in config.json
     generation: str | None  # as in generation_config.json
     lora: Lora | None
+    base: Base | None = None  # a run of format 1 has none
+    adapters_only: bool = False
+    quantized: Literal["nf4", "fp4", "int8"] | None = None  # as bitsandbytes had it when the model was published
+    unquantized_layers: tuple[str, ...] = ()  # of such a model
 
 
 class RopeScaling(Struct, frozen=True):
@@ -72,6 +90,11 @@ class TextSpec(Struct, frozen=True):
     z_loss: float = 0.0
     origin: Origin | None = None
     data_version: int = 1  # the version of the rules by which the data files became tokens
+
+    @property
+    def external_base(self) -> Base | None:
+        """The base model of a run that holds only the adapters."""
+        return self.hf.base if self.hf and self.hf.adapters_only else None
 
 
 def parse_spec(stored: dict[str, Any] | None, source: object) -> TextSpec | None:

@@ -1,20 +1,28 @@
 """A run's trained language model, as `swarm sample` and `swarm export` use it."""
 
 import itertools
+from contextlib import closing
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from swarm.errors import UsageError
 from swarm.limits import MAX_GENERATED_TOKENS
 from swarm.options import check_at_most
 from swarm.recipes.forward import trained_model
+from swarm.recipes.frozen_layers import Storage
+from swarm.recipes.stored import parse_record
+from swarm.recipes.text import base_files
 from swarm.recipes.text.data.tokenizers import END, HfTokenizer, Tokenizer
-from swarm.recipes.text.language_model import text_task
+from swarm.recipes.text.language_model import text_task, with_base
 from swarm.recipes.text.models import gpt, hf, llama, llama_config
 from swarm.recipes.text.recipe import load_tokenizer
 from swarm.recipes.text.spec import TextSpec, parse_spec
 from swarm.storage.run_dir import RunDir
+from swarm.storage.weights import weights_to_use
+from swarm.sync.flat import CPU, AdapterModel, FlatModel
+from swarm.worker.downloads import Downloads
 
 
 class TextModel(NamedTuple):
@@ -56,12 +64,44 @@ class TextModel(NamedTuple):
         return list(itertools.takewhile(lambda token: token not in ends, tokens))
 
 
-def load_text_model(run: RunDir, step: int | None) -> TextModel:
-    spec = parse_spec(run.record().recipe, run.record_file)
-    if spec is None:
+class BaseOptions(NamedTuple):
+    """The flags of `swarm eval`, `sample` and `export` for a run with --adapters-only. They are as a worker's."""
+
+    base: str | None = None
+    quantize: str | None = None
+    device: torch.device = CPU
+
+
+def load_text_model(run: RunDir, step: int | None, options: BaseOptions | None = None) -> TextModel:
+    spec = text_spec(run)
+    tokenizer = load_tokenizer(spec.tokenizer, spec.alphabet, run.tokenizer)
+    return TextModel(spec, tokenizer, load_weights(run, spec, step, options or BaseOptions()).module.eval())
+
+
+def load_without_base(run: RunDir, step: int | None) -> TextModel:
+    """A base that the run does not hold stays on the meta device."""
+    if not (spec := text_spec(run)).external_base:
+        return load_text_model(run, step)
+    weights, model = weights_to_use(run, step, parse_record), AdapterModel(text_task(spec).model())
+    model.load(weights.tensors, weights.source)
+    return TextModel(spec, load_tokenizer(spec.tokenizer, spec.alphabet, run.tokenizer), model.module.eval())
+
+
+def load_weights(run: RunDir, spec: TextSpec, step: int | None, options: BaseOptions) -> FlatModel:
+    """This fetches the base model if the run does not hold it."""
+    if not (base := spec.external_base):
+        return trained_model(text_task(spec), run, step)
+    weights, storage = weights_to_use(run, step, parse_record), Storage(options.device, options.quantize or "none")
+    with closing(Downloads()) as downloads:
+        model = with_base(spec, 0, base_files.find(base, options.base, downloads), storage)
+    model.load(weights.tensors, weights.source)
+    return model
+
+
+def text_spec(run: RunDir) -> TextSpec:
+    if (spec := parse_spec(run.record().recipe, run.record_file)) is None:
         raise UsageError(
             f"`swarm sample` is for swarm's built-in language models; {run.path} trained your own "
             f"Task, whose weights are in {run.final_model} once it has stopped"
         )
-    tokenizer = load_tokenizer(spec.tokenizer, spec.alphabet, run.tokenizer)
-    return TextModel(spec, tokenizer, trained_model(text_task(spec), run, step).module.eval())
+    return spec

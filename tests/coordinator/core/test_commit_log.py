@@ -14,7 +14,7 @@ def extend(commit_log, megabytes):
 
 def test_commits_are_kept_longer_only_while_somebody_is_downloading():
     commit_log = CommitLog(FIRST, 10 * MB)
-    commit_log.catch_up(1, "far", Sync(b"", b""), 0.0)
+    commit_log.catch_up(1, "far", Sync(b""), 0.0)
     extend(commit_log, 19)
     assert commit_log.pinned == FIRST
     commit_log.downloaders.discard("far")

@@ -104,12 +104,25 @@ def test_slow_far_and_new_workers_lose_next_to_no_work(more, seed):
     assert world.seen["refused"] < 0.02 * world.seen["committed"]
 
 
+@both_modes
+def test_a_quantized_workers_higher_loss_is_no_fault_but_its_wrong_labels_are(rules):
+    world = start(rules, 3)
+    world.start_worker(sample_s=0.005, quantize="nf4").latency_s = 0.002
+    rounds(world, 40)
+    assert not world.seen["quarantined"] and record(world, 3).totals.contributions > 30
+    world = start(rules, 3, total_samples=10**6)
+    world.make_wrong(world.start_worker(sample_s=0.005, quantize="nf4"), "labels")
+    rounds(world, 30)
+    assert record(world, 3).trust.flagged
+
+
 def test_of_two_workers_neither_is_quarantined():
     world = start(DELTA, 2)
     world.make_wrong(world.machines[0], "sign")
-    rounds(world, 20)
+    rounds(world, 10)
+    assert record(world, 0).trust.agreement < -0.1  # early on, while healthy workers would agree most
+    rounds(world, 10)
     assert not world.seen["quarantined"]
-    assert record(world, 0).trust.agreement < -0.05
 
 
 def test_a_run_waits_rather_than_train_on_a_flagged_worker_alone_until_that_is_restarted():

@@ -28,6 +28,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.refusals, self.conversions = folder, {}, []
+        self.downloads = {}  # each file's name, and the revision that was asked for
 
     def answer(self, path):
         if NAME not in path:
@@ -48,13 +49,15 @@ class Handler(BaseHTTPRequestHandler):
     def do_HEAD(self):
         status, code, self.body = self.server.answer(urlsplit(self.path).path)
         self.send_response(status)
-        etag = hashlib.sha1(self.body).hexdigest()
+        etag = (hashlib.sha256 if self.path.endswith(".safetensors") else hashlib.sha1)(self.body).hexdigest()
         headers = {"X-Error-Code": code, "X-Repo-Commit": COMMIT, "ETag": etag, "Content-Length": len(self.body)}
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
 
     def do_GET(self):
+        *_, revision, name = urlsplit(self.path).path.split("/")
+        self.server.downloads[name] = revision
         self.do_HEAD()
         self.wfile.write(self.body)
 

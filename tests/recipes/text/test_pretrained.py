@@ -249,6 +249,12 @@ def test_transformers_is_kept_from_downloading_kernels(shell):
     assert shell.python("-c", program).ends().strip() == "False"
 
 
+def test_bitsandbytes_is_kept_from_downloading_kernels_even_after_transformers(shell):
+    (shell.folder / "kernels.py").write_text("print('imported'); raise ImportError")
+    program = "import sys, swarm.packages as p; sys.modules['transformers'] = sys; p.require('bitsandbytes', '')"
+    assert shell.python("-c", f"{program}; print('kernels' in sys.modules)").ends().strip() == "False"
+
+
 def test_an_infinity_in_a_config_survives(tmp_path):
     transformers.Mamba2Config().save_pretrained(tmp_path)
     assert hf_models._config(hf_models.describe(str(tmp_path), None)).time_step_limit[1] == float("inf")

@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -21,7 +22,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-from swarm import host
+from swarm import cache, host
 from swarm.errors import SwarmError, UsageError
 from swarm.recipes.text.data import version_1
 from swarm.recipes.text.data.columns import ColumnFlags
@@ -78,7 +79,7 @@ def load_corpus(
         is_text = (draft / _TOKENS).stat().st_size and not (draft / _ENDS).stat().st_size
         return digest, largest, text if is_text else conversations
 
-    entry, about = _find_or_build("tokenizing", paths, [text, conversations], build)
+    entry, about, pin = _find_or_build("tokenizing", paths, [text, conversations], build)
     if not about.sizes[_TOKENS]:
         others = f" or the {len(paths) - 1} other files" if len(paths) > 1 else ""
         raise UsageError("; ".join([f"there is nothing to train on in {paths[0]}{others}", *about.notes]))
@@ -87,6 +88,7 @@ def load_corpus(
             log.warning("%s", warning)
         log.info("%s tokens, kept in %s", f"{about.sizes[_TOKENS] // dtype.itemsize:,}", entry)
     corpus = Corpus(np.memmap(entry / _TOKENS, dtype, "r"), about.result, about.largest)
+    weakref.finalize(corpus.tokens.base, pin.release)  # the mapping lasts as long as any slice of the tokens
     if entry == text:
         return corpus
     return corpus._replace(
@@ -112,17 +114,21 @@ def _entry_path(paths: Sequence[Path], version: int, *settings: object) -> Path:
     return host.cache_folder("data") / "-".join(xxhash.xxh3_64_hexdigest(ascii(part).encode()) for part in (key, state))
 
 
-def _find_or_build(label: str, paths: Sequence[Path], candidates: list[Path], build: _Build) -> tuple[Path, _About]:
+def _find_or_build(
+    label: str, paths: Sequence[Path], candidates: list[Path], build: _Build
+) -> tuple[Path, _About, cache.Pin]:
     """Returns the first of the candidate entries that is complete, or else builds one."""
+    cache.limit()  # a mistake in it is reported before the work
     draft = candidates[0].with_name(f"{_key(candidates[0])}.draft")
     try:
         draft.parent.mkdir(parents=True, exist_ok=True)
+        pins = {entry: cache.Pin(entry) for entry in candidates}
         with filelock.FileLock(draft.with_suffix(".lock")):
             for entry in candidates:
                 with suppress(OSError, msgspec.MsgspecError):
                     about = msgspec.json.decode((entry / _ABOUT).read_bytes(), type=_About)
                     if all((entry / name).stat().st_size == size for name, size in about.sizes.items()):
-                        return entry, about
+                        return entry, about, pins[entry]
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             try:
@@ -134,7 +140,9 @@ def _find_or_build(label: str, paths: Sequence[Path], candidates: list[Path], bu
                 (draft / _ABOUT).write_bytes(msgspec.json.encode(about))
                 for outdated in entry.parent.glob(f"{_key(entry)}-*"):
                     shutil.rmtree(outdated, ignore_errors=True)
-                return draft.rename(entry), about
+                draft.rename(entry)
+                cache.evict()
+                return entry, about, pins[entry]
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
     except MemoryError:

@@ -6,10 +6,10 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -17,8 +17,11 @@ from torch import nn
 from swarm import packages
 from swarm.errors import UsageError, first_line
 from swarm.limits import MAX_LAYERS, check_file_size, check_nesting
+from swarm.recipes import frozen_layers
+from swarm.recipes.frozen_layers import Storage
 from swarm.recipes.text import hub
-from swarm.recipes.text.spec import HfModel, Lora
+from swarm.recipes.text.base_weights import BaseWeights
+from swarm.recipes.text.spec import Base, HfModel, Lora
 
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")  # the second is compressed-tensors' older name
 _ALL_LINEAR = "all-linear"
@@ -29,7 +32,7 @@ _LAYER_COUNT = re.compile(r"(n|num|decoder|encoder)_(\w+_)?(layers?|blocks)")
 _building = threading.Lock()  # while it builds a model, transformers patches torch for every thread
 
 
-def describe(source: str, lora: Lora | None) -> HfModel:
+def describe(source: str, lora: Lora | None, revision: str | None = None) -> HfModel:
     """Describes and checks a model from its config files, without fetching its weights."""
     transformers = _transformers()
     if lora:
@@ -37,20 +40,42 @@ def describe(source: str, lora: Lora | None) -> HfModel:
     for name in _SETTINGS_FILES:
         check_file_size(Path(source, name))
     with hub.loading(source, f"cannot load the model {source}"):
-        _check_config(transformers.PreTrainedConfig.get_config_dict(source)[0], source)
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+        settings = transformers.PreTrainedConfig.get_config_dict(source, revision=revision)[0]
+        if not settings and hub.optional_file(source, "adapter_config.json", revision):
+            raise UsageError(f"{source} is an adapter: give --init-from hf:{source} in place of --model")
+        _check_config(settings, source)
+        revision = hub.commit_of(source, revision)
+        config = transformers.AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=False)
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
     # Of an encoder-decoder such as Whisper, transformers would load the decoder alone.
     if is_encoder or config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UsageError(
             f"{source} is a {config.model_type} model, which is not a causal language model: {_USE_A_TASK}"
         )
+    spared: tuple[str, ...] = ()
+    if quantized := _bitsandbytes_format(getattr(config, "quantization_config", None)):
+        spared = tuple(map(str, config.quantization_config.get("llm_int8_skip_modules") or ()))
+        if not lora:
+            raise UsageError(f"{source} is quantised, so only adapters can be trained on it: give --lora-rank")
+        del config.quantization_config
     refuse_quantized(config.to_dict(), source)
     with hub.loading(source, f"cannot load {hub.GENERATION_FILE} of {source}"):
-        file = hub.optional_file(source, hub.GENERATION_FILE)
+        file = hub.optional_file(source, hub.GENERATION_FILE, revision)
         generation = transformers.GenerationConfig.from_pretrained(file.parent).to_json_string() if file else None
         check_nesting(json.loads(generation or "{}"), f"the {hub.GENERATION_FILE} of {source}")
-    return HfModel(config.to_json_string(use_diff=False), generation, lora)
+    base = Base(source if revision else os.path.abspath(source), revision)
+    return HfModel(
+        config.to_json_string(use_diff=False), generation, lora, base, quantized=quantized, unquantized_layers=spared
+    )
+
+
+def _bitsandbytes_format(quantization: Any) -> Literal["nf4", "fp4", "int8"] | None:
+    """Older configs do not name their method."""
+    if not isinstance(quantization, dict) or quantization.get("quant_method", "bitsandbytes") != "bitsandbytes":
+        return None
+    if quantization.get("load_in_4bit"):
+        return "nf4" if quantization.get("bnb_4bit_quant_type") == "nf4" else "fp4"
+    return "int8" if quantization.get("load_in_8bit") else None
 
 
 def _check_config(settings: dict[str, Any], source: str) -> None:
@@ -75,16 +100,21 @@ def refuse_quantized(config: dict[str, Any], source: str) -> None:
 
 
 def count_parameters(model: HfModel) -> tuple[int, int]:
-    """Counts the trained and the frozen parameters on the meta device, whose tensors have shapes and no memory."""
+    """The trained and the frozen ones."""
+    parameters = list(on_meta_device(model).parameters())
+    trained = sum(each.numel() for each in parameters if each.requires_grad)
+    return trained, sum(each.numel() for each in parameters) - trained
+
+
+def on_meta_device(model: HfModel) -> nn.Module:
+    """The model with tensors that have shapes and no memory."""
     try:
         with torch.device("meta"), warnings.catch_warnings(action="ignore"):  # the real model gives the warnings
-            parameters = list(blank(model).parameters())
+            return blank(model)
     except UsageError:
         raise
     except Exception as error:  # a model's constructor raises what it likes for sizes that make no sense
         raise UsageError(f"cannot build the model that its config.json describes: {first_line(error)}") from None
-    trained = sum(each.numel() for each in parameters if each.requires_grad)
-    return trained, sum(each.numel() for each in parameters) - trained
 
 
 def is_saved_in_16_bits(model: HfModel) -> bool:
@@ -101,9 +131,21 @@ def positions(model: HfModel) -> int | None:
 
 
 def pretrained(model: HfModel, source: str) -> nn.Module:
+    """All in fp32."""
+    revision = model.base.revision if model.base else None
+    if model.quantized:
+        with hub.loading(source, f"cannot load the model {source}"):
+            names = hub.weight_files(source, revision)
+        folder = hub.snapshot(source, names, revision) if revision else Path(source)
+        whole = load_base(without_base(model), [folder / name for name in names], source, Storage(plain=torch.float32))
+        for matrix in (each for each in whole.parameters() if each.dim() > 1 and not each.requires_grad):
+            if is_saved_in_16_bits(model):  # as bitsandbytes unpacks it, which halves what is stored and sent
+                matrix.copy_(matrix.to(getattr(torch, json.loads(model.config)["dtype"])))
+        return whole
     with _building, hub.loading(source, f"cannot load the model {source}"), _without_conversion(source):
         module, report = _transformers().AutoModelForCausalLM.from_pretrained(
             source,
+            revision=revision,
             config=_config(model),
             dtype=torch.float32,
             use_safetensors=True,
@@ -115,9 +157,40 @@ def pretrained(model: HfModel, source: str) -> nn.Module:
         raise UsageError(
             f"{source} lacks {len(missing)} of a causal language model's tensors, such as {missing[0]}: {_USE_A_TASK}"
         )
-    if _attends_to_future(module):
-        raise UsageError(f"{source} attends to later tokens, so it is not a causal language model: {_USE_A_TASK}")
+    check_is_causal(module, source)
     return _finish(module, model)
+
+
+def without_base(model: HfModel) -> nn.Module:
+    """Newly initialized adapters, around a base model whose parameters are on the meta device."""
+    module: Any = on_meta_device(model)
+    _compute_buffers(module.get_base_model())
+    for layer in module.modules():
+        for name, parameter in layer.named_parameters(recurse=False):
+            if parameter.requires_grad:
+                layer.register_parameter(name, nn.Parameter(torch.empty(parameter.shape)))
+    for each in module.modules():
+        if hasattr(each, "reset_lora_parameters"):
+            each.reset_lora_parameters("default", True)
+    ready: nn.Module = module
+    return ready
+
+
+def load_base(module: nn.Module, paths: Sequence[Path], source: str, storage: Storage) -> nn.Module:
+    """Fills in what `without_base` has left out."""
+    weights = BaseWeights(paths, module, source)
+    frozen_layers.load(module, weights.tensors(keep_quantized=not storage.plain), storage, is_language_model=True)
+    return module
+
+
+def _compute_buffers(model: Any) -> None:
+    """Such as RoPE's frequencies, which no file holds. transformers computes them as it initializes the weights."""
+    for layer in model.modules():
+        vars(layer).pop("_is_hf_initialized", None)
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer)
+    with _building, torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
 
 
 def blank(model: HfModel) -> nn.Module:
@@ -184,7 +257,7 @@ def generate(module: Any, prompt: list[int], count: int, temperature: float, end
         eos_token_id=ends or None, pad_token_id=0, suppress_tokens=unknown, **sampling
     )
     getattr(module, "get_base_model", lambda: module)().generation_config = config
-    tokens = torch.tensor([prompt])
+    tokens = torch.tensor([prompt], device=module.device)
     made = module.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), max_new_tokens=count)
     return [token for token in made[0, len(prompt) :].tolist() if token not in ends]
 
@@ -245,14 +318,15 @@ def _with_lora(module: Any, lora: Lora) -> Any:
 
 
 @torch.no_grad()
-def _attends_to_future(module: Any) -> bool:
-    """Whether the last token changes earlier logits. Each family configures that in its own way, so this tries it."""
-    rows = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]]) % module.config.get_text_config().vocab_size
+def check_is_causal(module: Any, source: str) -> None:
+    """The last token must not change earlier logits. Each family configures that in its own way, so this tries it."""
+    rows = torch.tensor([[5, 6, 7, 8], [5, 6, 7, 9]], device=module.device) % module.config.get_text_config().vocab_size
     try:
         one, other = (module(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows)
     except (RuntimeError, ValueError):  # its kernels need a GPU, which only the workers use
-        return False
-    return bool((one - other).abs().max() > 1e-3 * one.abs().max())
+        return
+    if (one - other).abs().max() > 1e-3 * one.abs().max():
+        raise UsageError(f"{source} attends to later tokens, so it is not a causal language model: {_USE_A_TASK}")
 
 
 @contextmanager
