@@ -114,6 +114,7 @@ benchmarks: install
 	$(BIN)/python -m benchmarks.fleets
 	$(BIN)/python -m benchmarks.loader
 	$(BIN)/python -m benchmarks.own_loop --data "$(DATA)"
+	$(BIN)/python -m benchmarks.adapters --data "$(DATA)" --jobs memory dry-run
 	$(BIN)/python -m benchmarks.quality --data "$(DATA)" --plot docs/loss-against-bytes.svg
 	$(BIN)/python -m benchmarks.speedup --data "$(DATA)"
 	$(BIN)/python -m benchmarks.train --data "$(DATA)" --plot docs/time-to-loss.svg
