@@ -57,16 +57,23 @@ def check_settings(config: Config, metrics: Collection[str] | None) -> None:
         raise UsageError(f"{flag} needs validation data, and this run has none: {way_out}; {flag}= switches it off")
     if not config.eval_every:
         raise UsageError(f"{flag} compares validations, and this run has only one, at its end: give --eval-every STEPS")
-    if name not in (names := [LOSS, *metrics]):
-        stem, _, suffix = name.rpartition(":")
-        way_out = f"write {stem}:max or {stem}:min, not :{suffix}" if stem in names else f"choose {' or '.join(names)}"
-        raise UsageError(f"--keep-best cannot be {config.keep_best!r}: {way_out}")
+    if error := unknown_metric(config, metrics):
+        raise error
     words = re.findall(r"[a-z]+(?:(?<=\b[fr])[12])?", name.lower().replace("_", " "))
     usual = [each for each, pattern in _USUAL_MODES.items() if any(re.fullmatch(pattern, word) for word in words)]
     if usual == ["max"] and config.keep_best == name:
         log.warning("--keep-best %s keeps the lowest %s; if higher is better, give --keep-best %s:max", *[name] * 3)
     elif usual == ["min"] and mode == "max":
         log.warning("--keep-best %s:max keeps the highest %s; if lower is better, leave :max out", name, name)
+
+
+def unknown_metric(config: Config, metrics: Collection[str]) -> UsageError | None:
+    """The error, if --keep-best names neither the loss nor one of `metrics`."""
+    if (name := criterion(config)[0]) in (names := [LOSS, *metrics]):
+        return None
+    stem, _, suffix = name.rpartition(":")
+    way_out = f"write {stem}:max or {stem}:min, not :{suffix}" if stem in names else f"choose {' or '.join(names)}"
+    return UsageError(f"--keep-best cannot be {config.keep_best!r}: {way_out}")
 
 
 class EarlyStopping:

@@ -363,14 +363,21 @@ class Server:
             self.runner.receive(greeting)
 
     def _train(self) -> None:
-        ranks = self._ranks
-        self._serve(lambda: bool(self._is_finished or self._stop_asked or self._error or (ranks and ranks.failure)))
+        ranks, validator = self._ranks, self._validator
+
+        def is_cut_short() -> bool:
+            return bool(self._stop_asked or self._error or validator.unknown_metric or (ranks and ranks.failure))
+
+        self._serve(lambda: self._is_finished or is_cut_short())
         if ranks:  # torchrun signals the other ranks when one has died, which must not pass for a requested stop
             ranks.ping()
         if (ending := self.runner.ending) and ending.failure:
             raise (UsageError if ending.blames_user_code else SwarmError)(ending.failure)
-        if self._is_finished and not (self._stop_asked or self._error):
+        if self._is_finished and not is_cut_short():
             self._validate_last_on_workers()
+        if validator.unknown_metric and not self._error:  # nothing is wrong with the weights, so they are saved
+            (self._last_save or self._checkpoints.save()).result()
+            raise UsageError(f"{validator.unknown_metric}, and start again to resume")
 
     def _validate_last_on_workers(self) -> None:
         """The weights are saved first, since the wait for a worker may be long."""

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from swarm.coordinator.core.events import ValidationAsked, ValidationDone
-from swarm.coordinator.early_stopping import LOSS, EarlyStopping, StateDict, criterion
+from swarm.coordinator.early_stopping import LOSS, EarlyStopping, StateDict, criterion, unknown_metric
 from swarm.coordinator.recipe import Scores, Validation
 from swarm.coordinator.state import GlobalState
-from swarm.errors import SwarmError
+from swarm.errors import SwarmError, UsageError
 from swarm.events import CommitEvent, Event, ValidatedWeights, ValidationEvent
 from swarm.monitor import formatting
 from swarm.storage.files import JsonLines
@@ -44,6 +44,8 @@ class Validator:
         self._answered_version = last.version  # the newest that needs no further validation by workers
         self._recorded_version = self._inherited_version = last.version
         self._fault = ""
+        self.unknown_metric: UsageError | None = None  # --keep-best's, which only the workers' first answer can show
+        self._has_seen_metric = criterion(state.config)[0] in (LOSS, *last.metrics)
         # Built now, while no round's sum or commits take memory: building takes twice the model for a moment.
         self._copy = state.recipe.validation(on_copy=True) if state.config.eval_every and not self._on_workers else None
         self._step = state.step
@@ -87,6 +89,10 @@ class Validator:
                 log.warning("the coordinator validates from here on, which is slow")
                 self._on_workers = None
         elif scores := Scores.from_sums((result.loss_sum, result.loss_count), metrics):
+            if not self._has_seen_metric and (error := unknown_metric(state.config, scores.metrics)):
+                self.unknown_metric = error
+                return
+            self._has_seen_metric = True
             replica = state.master.views(torch.from_numpy(state.replica.values)) | state.replica.buffers
             scored = partial(state.master.state_dict, serialize.host_copy(replica) if state.config.keep_best else None)
             quantize = None if result.quantize == "none" else result.quantize

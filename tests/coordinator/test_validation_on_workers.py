@@ -155,6 +155,19 @@ def test_patience_ends_the_run(fleet):
     assert summary.state == "finished" and lines(fleet.run_dir)[-1]["version"] == summary.version
 
 
+@pytest.mark.parametrize(("eval_every", "steps"), [(8, FOREVER), (100, 60)])
+def test_a_metric_that_the_workers_do_not_give_fails_the_run_and_loses_no_step(fleet, eval_every, steps):
+    settings = ON_WORKERS | {"mode": "gradient", "eval_every": eval_every, "patience": 2}  # this mode has no journal
+    fleet.start(TASK, steps=steps, keep_best="close", **settings)
+    fleet.add(TASK)
+    with pytest.raises(swarm.UsageError, match="--keep-best cannot be 'close': choose validation_loss or "):
+        fleet.coordinator.wait(PATIENCE_S)
+    reached = fleet.coordinator.status().step
+    assert fleet.start(TASK, keep_best="closeness", **settings).status().step == reached >= min(eval_every, steps)
+    fleet.add(TASK)
+    assert fleet.coordinator.wait(PATIENCE_S).state == "finished" and RunDir(fleet.run_dir).best_model.exists()
+
+
 def fail(batch):
     raise RuntimeError("no such label")
 
