@@ -9,7 +9,7 @@ import errno
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 # Taken for a path, a join string loses one slash of the scheme, and on Windows the others become backslashes.
@@ -52,7 +52,7 @@ class NonFiniteError(SwarmError):
     """A loss, gradient or weight is NaN or infinite."""
 
 
-def first_few(names: list[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     """The first few names, for a message."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 

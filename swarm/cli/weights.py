@@ -1,5 +1,6 @@
 """The commands that work on a run's stored weights: `swarm eval`, `sample`, `export` and `reshard`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,14 @@ from swarm.storage.run_dir import RunDir, RunRecord
 from swarm.trainer.footprint import check_base_fits
 from swarm.trainer.hardware import pick_device, return_freed_memory_to_os
 
+log = logging.getLogger(__name__)
+
 _MAX_SHARDS = 4096
 
 
 def evaluate(run: str, task: str | None, step: int | None, as_json: bool, **flags: Any) -> None:
-    options = _base_options(RunDir(run), **{name: flags.pop(name, None) for name in BaseOptions._fields})
     with logging_to("warning"):
+        options = _base_options(RunDir(run), **{name: flags.pop(name, None) for name in BaseOptions._fields})
         loss, metrics = score_run(RunDir(run), task, step, options, **flags)
     per_token = perplexity(loss) if RunDir(run).record().recipe else None
     result = {"validation_loss": loss, "validation_perplexity": per_token} | ({"metrics": metrics} if metrics else {})
@@ -129,8 +132,12 @@ def _base_options(run: RunDir, **flags: str | None) -> BaseOptions:
     if not _check_lacks_base(run, flags):
         return BaseOptions()
     options = BaseOptions(flags.get("base"), flags.get("quantize"), pick_device(flags.get("device")))
+    spec = text_spec(run)
+    if options.quantize and spec.hf and spec.hf.quantized:
+        message = "ignoring --quantize %s: the base model was published in %s, and is used as it is"
+        log.warning(message, options.quantize, spec.hf.quantized)
     as_worker: dict[str, Any] = {"quantize": options.quantize or "none"}
-    check_base_fits(text_spec(run), Options(**as_worker), options.device, other_way="--device cpu")
+    check_base_fits(spec, Options(**as_worker), options.device, other_way="--device cpu")
     return_freed_memory_to_os()
     return options
 

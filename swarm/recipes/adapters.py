@@ -1,5 +1,6 @@
 """A LoRA adapter as peft or `swarm export` saves it, as the initial weights of a run."""
 
+import logging
 import math
 import os
 import re
@@ -11,12 +12,14 @@ import torch
 from msgspec import Meta, Struct
 
 from swarm import packages
-from swarm.config import hf_source
+from swarm.config import absolute_name, hf_source
 from swarm.errors import UsageError, first_few, first_line
 from swarm.recipes.text import hub
 from swarm.recipes.text.spec import Lora
 from swarm.storage import tensors
 from swarm.sync.flat import FlatModel
+
+log = logging.getLogger(__name__)
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 _ON_THE_HUB = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", WEIGHTS_FILE]  # with the tokenizer
@@ -30,7 +33,7 @@ _KEEPS_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # of `in
 _MERGE_IT = "merge it with peft's merge_and_unload(), and give the saved model as --model hf:DIR"
 
 
-class _Settings(Struct):
+class Settings(Struct):
     """What swarm reads of adapter_config.json."""
 
     peft_type: str
@@ -41,13 +44,29 @@ class _Settings(Struct):
     revision: str | None = None
     target_modules: list[str] | str | None = None
     target_parameters: list[str] | None = None
+    rank_pattern: dict[str, Annotated[int, Meta(ge=1)]] | None = None
+    alpha_pattern: dict[str, float] | None = None
+
+    @classmethod
+    def of_run(cls, lora: Lora, base: str | None) -> "Settings":
+        return cls("LORA", lora.rank, lora.alpha, base_model_name_or_path=base)
+
+    def scale(self, path: str) -> float:
+        """What multiplies the product of the two matrices of the layer or parameter at `path`."""
+        key = packages.require("peft.utils.other", "an adapter").get_pattern_key
+        ranks, alphas = self.rank_pattern or {}, self.alpha_pattern or {}
+        try:
+            rank, alpha = ranks.get(key(ranks, path), self.r), alphas.get(key(alphas, path), self.lora_alpha)
+        except re.error as error:
+            raise UsageError(f"{CONFIG_FILE} has the pattern {error.pattern!r:.100}, which is no regex") from None
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
 class Adapter(NamedTuple):
     source: str  # as the user named it
     folder: Path
     config: dict[str, Any]
-    settings: _Settings
+    settings: Settings
 
     @property
     def alpha(self) -> float:
@@ -68,9 +87,10 @@ class Adapter(NamedTuple):
             raise UsageError(
                 f"{self.source} has {first_few(unsupported)}, and swarm trains only plain LoRA: {_MERGE_IT}"
             )
-        if settings.target_parameters:  # as all-linear gives a mixture of experts; loading shows if it was not that
-            return Lora(settings.r, self.alpha, ())
+        if settings.target_parameters:
+            return Lora(settings.r, self.alpha, _mixture_targets(settings))
         is_filtered = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+        is_filtered = is_filtered or config.get("ensure_weight_tying")  # peft takes the head off the list
         adapted = [match[1] for key in tensors.Reader(self.folder / WEIGHTS_FILE) if (match := _MATRIX.fullmatch(key))]
         if isinstance(settings.target_modules, list) and not is_filtered:  # peft allows targets that match nothing
             targets = [x for x in settings.target_modules if any(f".{path}".endswith(f".{x}") for path in adapted)]
@@ -91,7 +111,7 @@ def find(name: str) -> Adapter | None:
         return None
     config = hub.read_object(folder / CONFIG_FILE)
     try:
-        settings = msgspec.convert(config, _Settings)
+        settings = msgspec.convert(config, Settings)
     except msgspec.ValidationError as error:
         raise UsageError(f"{folder / CONFIG_FILE} is not the config of a peft adapter: {error}") from None
     if settings.peft_type != "LORA":
@@ -109,25 +129,47 @@ def find(name: str) -> Adapter | None:
     return Adapter(source, folder, config, settings)
 
 
-def check_scale(module: Any, rank: int, alpha: float, source: object) -> None:
-    """A Task's model has adapters of its own, into which those of another scale would load without complaint."""
+def check_scale(module: Any, settings: Settings, source: object) -> None:
+    """The model has adapters of its own, into which those of another scale would load without complaint."""
+    module = getattr(module, "_orig_mod", module)
     if not (own := getattr(module, "peft_config", {}).get("default")) or not hasattr(own, "lora_alpha"):
         raise UsageError(f"{source} is a LoRA adapter, and this Task's model has none: build it with get_peft_model")
-    own_alpha = _plain_alpha(own)
-    if own.r != rank or not math.isclose(own_alpha, alpha):
+    alpha, own_alpha = _plain_alpha(settings), _plain_alpha(own)
+    if own.r != settings.r or not math.isclose(own_alpha, alpha):
         raise UsageError(
-            f"{source} has rank {rank} and alpha {alpha:g}, and this Task's adapters have {own.r} and {own_alpha:g}: "
-            "give its LoraConfig the same"
+            f"{source} has rank {settings.r} and alpha {alpha:g}, and this Task's adapters have {own.r} and "
+            f"{own_alpha:g}: give its LoraConfig the same"
         )
+    for path, own_scale in _scales(module).items():
+        if not math.isclose(own_scale, scale := settings.scale(path)):
+            raise UsageError(
+                f"{source} scales the adapter of {path} by {scale:.3g}, and this model by {own_scale:.3g}: "
+                f"train it as a Task with the same LoraConfig, or {_MERGE_IT}"
+            )
+
+
+def warn_if_other_base(settings: Settings, base: str | None, source: object) -> bool:
+    """Only a warning, since the adapter's base may have moved. Returns whether `base` has another name."""
+    trained_on = settings.base_model_name_or_path
+    if not (trained_on and base) or absolute_name(f"hf:{trained_on}") == absolute_name(f"hf:{base}"):
+        return False
+    log.warning("%s was trained on %s, and this run puts it on %s", source, trained_on, base)
+    return True
+
+
+def base_of(module: Any) -> str | None:
+    """The name that a peft model's base was loaded by."""
+    name: str | None = getattr(module, "_orig_mod", module).peft_config["default"].base_model_name_or_path
+    return name
 
 
 @torch.no_grad()
 def load(adapter: Adapter, model: FlatModel) -> None:
     """Every LoRA matrix of the model must be in the file, and every tensor of the file in the model."""
     module: Any = getattr(model.module, "_orig_mod", model.module)
-    check_scale(module, adapter.settings.r, adapter.alpha, adapter.source)
+    check_scale(module, adapter.settings, adapter.source)
     own = module.peft_config["default"]
-    for name in (*_VARIANTS, "alpha_pattern"):
+    for name in _VARIANTS:
         if bool(getattr(own, name, None)) != bool(adapter.config.get(name)):
             raise UsageError(f"{adapter.source} and this model's LoraConfig differ in {name}: give it the same")
     stored = tensors.read(adapter.folder / WEIGHTS_FILE)
@@ -142,15 +184,44 @@ def load(adapter: Adapter, model: FlatModel) -> None:
     try:
         extra = packages.require("peft", "an adapter").set_peft_model_state_dict(module, stored).unexpected_keys
     except (RuntimeError, KeyError) as error:
-        raise UsageError(f"{adapter.source} does not fit the model: {first_line(error)}") from None
+        raise _misfit(adapter, first_line(error)) from None
     unusable = [name for name, matrix in matrices.items() if not matrix.isfinite().all()]
     if extra or unusable:
         problem = f"the model has no {first_few(extra)}" if extra else f"it has no finite {first_few(unusable)}"
-        raise UsageError(
-            f"{adapter.source} does not fit the model: {problem}. Both need the same base and LoRA targets"
-        )
+        raise _misfit(adapter, problem)
     for tensor, view in zip(model.trained.values(), model.parameters, strict=True):
         view.copy_(tensor)
+
+
+def _misfit(adapter: Adapter, problem: str) -> UsageError:
+    way_out = "Both need the same base and LoRA targets"
+    if adapter.settings.target_parameters:
+        way_out += ", and only a Task with the same LoraConfig can adapt some of a mixture's fused experts and not all"
+    return UsageError(f"{adapter.source} does not fit the model: {problem.rstrip('.')}. {way_out}")
+
+
+def _mixture_targets(settings: Settings) -> tuple[str, ...]:
+    """peft turns the targets that name a router or the experts into `target_parameters`, and this turns them back.
+
+    Experts that no linear layer shares a name with can only have come from all-linear. Loading shows if they did not.
+    """
+    parameters = set(settings.target_parameters or ())
+    layers = set(settings.target_modules) if isinstance(settings.target_modules, list) else set()
+    routers = {name for name in parameters if name.endswith(".weight")}
+    if any(name.replace("gate_up_proj", "up_proj") not in layers for name in parameters - routers):
+        return ()
+    return tuple(sorted(layers | {name.removesuffix(".weight") for name in routers}))
+
+
+def _scales(module: Any) -> dict[str, float]:
+    """Of each adapted layer or parameter, by the path that peft matches its patterns with."""
+    lora_layer, found = packages.require("peft.tuners.lora", "an adapter").LoraLayer, {}
+    for name, layer in module.named_modules():
+        if isinstance(layer, lora_layer) and "default" in layer.scaling:
+            path = name.removeprefix("base_model.model.").replace(".base_layer", "")
+            parameter = getattr(layer, "parameter_name", None)
+            found[f"{path}.{parameter}" if parameter else path] = layer.scaling["default"]
+    return found
 
 
 def _plain_alpha(config: Any) -> float:

@@ -93,7 +93,7 @@ def _merged(module: Any) -> Any:
 
 
 def _untrained_digests(model: FlatModel) -> dict[str, bytes]:
-    return {name: serialize.digest({name: each}) for name, each in model.state().items() if name not in model.trained}
+    return serialize.digests({name: each for name, each in model.state().items() if name not in model.trained})
 
 
 def _check_adapter_is_all(module: Any, model: FlatModel, as_built: dict[str, bytes]) -> None:

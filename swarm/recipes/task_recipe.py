@@ -1,5 +1,6 @@
 """A Task as the recipe of a coordinator: the model, the optimizer's settings and validation."""
 
+import logging
 import shutil
 from collections.abc import Mapping
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from swarm.config import Config
+from swarm.config import Config, hf_source
 from swarm.coordinator.recipe import Recipe, Resumed, Validation
 from swarm.errors import UsageError
 from swarm.optim.matrices import hidden_matrices
@@ -26,6 +27,8 @@ from swarm.storage.run_dir import RunDir
 from swarm.storage.weights import read_weights
 from swarm.sync.flat import AdapterModel
 from swarm.sync.serialize import is_exact, name_of
+
+log = logging.getLogger(__name__)
 
 
 class InitialWeights(NamedTuple):
@@ -74,15 +77,22 @@ class TaskRecipe(Recipe):
         model, state, may_round = self._model, self._model.state(), self._config.allow_lossy_cast
         if initial.adapter:
             adapters.load(initial.adapter, model)
+            self._warn_if_other_base(initial.adapter.settings, initial.adapter.source)
             return
-        if initial.spec and initial.spec.hf and (lora := initial.spec.hf.lora):
-            is_adapters_only = initial.spec.hf.adapters_only
+        if (spec := initial.spec) and spec.hf and spec.hf.lora:
+            settings = adapters.Settings.of_run(spec.hf.lora, hf_source(spec.model))
             if isinstance(model, AdapterModel):  # of a whole run too, it takes only the adapters
                 initial = initial._replace(tensors={n: initial.tensors[n] for n in initial.tensors if "lora_" in n})
-            elif is_adapters_only:  # the model keeps the base that it was built with
-                adapters.check_scale(model.module, lora.rank, lora.alpha, initial.source)
+            elif spec.hf.adapters_only:  # the model keeps the base that it was built with
+                adapters.check_scale(model.module, settings, initial.source)
+                self._warn_if_other_base(settings, initial.source)
                 base = {name: tensor for name, tensor in state.items() if name not in model.trained}
                 initial = initial._replace(tensors=base | dict(initial.tensors))
+            else:
+                try:
+                    adapters.check_scale(model.module, settings, initial.source)
+                except UsageError as error:  # a Task may start from any weights that have its names and shapes
+                    log.warning("%s", error)
         for name, own_name in model.aliases.items():
             dtype = state[own_name].dtype
             if not may_round and name in initial.tensors and not is_exact(tensor := initial.tensors[name], dtype):
@@ -94,6 +104,11 @@ class TaskRecipe(Recipe):
         for name in model.trained:
             if may_round and not state[name].isfinite().all():
                 raise UsageError(f"{name} of {initial.source} has values that are too large for float32")
+
+    def _warn_if_other_base(self, settings: adapters.Settings, source: object) -> None:
+        """For a user's Task. The built-in one has compared --model before it fetched anything."""
+        if self.job.spec is None:
+            adapters.warn_if_other_base(settings, adapters.base_of(self._model.module), source)
 
     def validation(self, on_copy: bool) -> Validation | None:
         task, model = self.job.task, self._model

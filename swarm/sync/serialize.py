@@ -54,6 +54,11 @@ def digest(tensors: Mapping[str, Tensor], first: memoryview | bytes = b"") -> by
     return hasher.digest()
 
 
+def digests(tensors: Mapping[str, Tensor]) -> dict[str, bytes]:
+    """One for each tensor."""
+    return {name: digest({name: tensor}) for name, tensor in tensors.items()}
+
+
 def is_exact(tensor: Tensor, dtype: torch.dtype) -> bool:
     if tensor.dtype == dtype or (dtype == torch.float32 and tensor.dtype in DTYPES.values()):
         return True

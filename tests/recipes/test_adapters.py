@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import peft
 import pytest
@@ -64,6 +65,38 @@ def test_an_adapter_of_pefts_brings_its_base_rank_alpha_and_targets(start, tmp_p
     expected = save_adapter(base, tmp_path / "adapter", **settings)
     torch.testing.assert_close(start(init_from=tmp_path / "adapter", adapters_only=adapters_only), expected)
     assert not expected.allclose(load(base)(TOKENS).logits, atol=1e-2)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "gate"], ["gate"]], ids=str)
+def test_an_adapter_for_a_mixture_of_experts_brings_its_targets(start, tmp_path, targets):
+    hf.model(base := tmp_path / "base", "mixtral")
+    expected = save_adapter(base, tmp_path / "adapter", target_modules=targets)
+    torch.testing.assert_close(start(init_from=tmp_path / "adapter", adapters_only=True), expected)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"use_rslora": True}, r"scales the adapter of \S+experts.gate_up_proj by 4.08, and this model by 2.89"),
+        ({"alpha_pattern": {"q_proj": 60}}, r"scales the adapter of \S+q_proj by 20, and this model by 1.67"),
+        ({"target_modules": ["q_proj", "w1", "w3"]}, "only a Task .* some of a mixture's fused experts"),
+    ],
+    ids=str,
+)
+def test_one_that_the_flags_cannot_describe_is_refused(start, tmp_path, settings, message):
+    hf.model(base := tmp_path / "base", "mixtral")
+    save_adapter(base, tmp_path / "adapter", **{"target_modules": "all-linear"} | settings)
+    with pytest.raises(swarm.UsageError, match=message):
+        start(init_from=tmp_path / "adapter", adapters_only=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_that_peft_has_tied_between_embedding_and_head(start, tmp_path):
+    base, adapter = hf.llama(tmp_path / "base", tie_word_embeddings=True), tmp_path / "adapter"
+    expected = save_adapter(base, adapter, target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    torch.testing.assert_close(start(init_from=adapter), expected, rtol=0, atol=1e-4)  # peft sums in another order
 
 
 def test_a_config_needs_no_rank_beside_an_adapter(fleet, tmp_path, base, chats):  # noqa: F811
@@ -138,6 +171,22 @@ def test_a_head_that_peft_saved_beside_its_adapter_is_loaded_or_refused(start, t
     )
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tied", [False, True])
+def test_embeddings_that_came_with_an_adapter_are_in_every_later_export(start, tmp_path, tied):
+    base = hf.llama(tmp_path / "base", tie_word_embeddings=tied)
+    model = peft.get_peft_model(load(base), peft.LoraConfig(r=3, init_lora_weights=False)).eval()
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data.normal_()
+    model.save_pretrained(tmp_path / "adapter", save_embedding_layers=True)
+    for source, run in (("adapter", "first"), ("first", "second")):
+        start(init_from=tmp_path / source, run_dir=tmp_path / run)
+        export_run(RunDir(tmp_path / run), out := tmp_path / f"{run} export", step=0)
+        torch.testing.assert_close(peft.PeftModel.from_pretrained(load(base), out)(TOKENS).logits, model(TOKENS).logits)
+    with pytest.raises(swarm.UsageError, match=r"has its own \S+embed_tokens.* --adapters-only would not keep"):
+        start(init_from=tmp_path / "second", run_dir=tmp_path / "third", adapters_only=True)
+
+
 @pytest.mark.parametrize(
     ("config", "given", "message"),
     [
@@ -173,17 +222,36 @@ def test_an_adapter_in_a_pickle_is_refused(start, tmp_path, base):
         start(init_from=adapter)
 
 
-def test_a_task_takes_an_adapter_of_its_own_scale(fleet, tmp_path, base):
-    def task(**settings):
-        def model():
-            return peft.get_peft_model(load(base), peft.LoraConfig(**{"r": 3, "lora_alpha": 5} | settings))
+def peft_task(base, **settings):
+    def model():
+        return peft.get_peft_model(load(base), peft.LoraConfig(**{"r": 3, "lora_alpha": 5} | settings))
 
-        return swarm.Task(model, TOKENS, lambda module, batch: module(input_ids=batch, labels=batch).loss)
+    return swarm.Task(model, TOKENS, lambda module, batch: module(input_ids=batch, labels=batch).loss)
 
-    expected = save_adapter(base, tmp_path / "adapter")
+
+def test_a_task_takes_an_adapter_of_its_own_scale(fleet, tmp_path, base, caplog):
+    expected, task = save_adapter(base, tmp_path / "adapter"), partial(peft_task, base)
+    with pytest.raises(swarm.UsageError, match=r"adapter of \S+v_proj by 1.67, and this model by 3"):
+        fleet.start(task(alpha_pattern={"v_proj": 9}), init_from=tmp_path / "adapter")
     with pytest.raises(swarm.UsageError, match="has rank 3 and alpha 5, and this Task's adapters have 3 and 8"):
         fleet.start(task(lora_alpha=8), init_from=tmp_path / "adapter")
     with pytest.raises(swarm.UsageError, match="differ in use_dora"):
         fleet.start(task(use_dora=True), init_from=tmp_path / "adapter")
     master = fleet.start(task(), init_from=tmp_path / "adapter")._server.state.master
     torch.testing.assert_close(master.module.eval()(TOKENS).logits, expected)
+    assert "was trained on" not in caplog.text
+
+
+def test_a_task_is_warned_of_another_base_or_scale(fleet, start, tmp_path, base, caplog):
+    def log_of(task, source):
+        caplog.clear()
+        swarm.Coordinator(task, swarm.Config(init_from=tmp_path / source, run_dir=tmp_path / f"from {source}")).stop()
+        return caplog.text
+
+    save_adapter(base, tmp_path / "adapter")
+    for name, adapters_only in (("whole", False), ("adapters", True)):
+        start(init_from=tmp_path / "adapter", run_dir=tmp_path / name, adapters_only=adapters_only)
+    other = shutil.copytree(base, tmp_path / "other")
+    for source in ("adapter", "adapters"):
+        assert f"was trained on {base}, and this run puts it on {other}" in log_of(peft_task(other), source)
+    assert "alpha 5, and this Task's adapters have 3 and 8" in log_of(peft_task(base, lora_alpha=8), "whole")

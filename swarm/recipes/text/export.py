@@ -6,15 +6,18 @@ Qwen3.
 
 import json
 import logging
+import os
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor
 
 from swarm import packages
 from swarm.config import hf_source
+from swarm.recipes import adapters
 from swarm.recipes.export import cast, check_is_new, save_whole, writing_folder
 from swarm.recipes.text import base_files
 from swarm.recipes.text.data.tokenizers import END, HfTokenizer
@@ -22,7 +25,7 @@ from swarm.recipes.text.hub import CONFIG_FILE, GENERATION_FILE, WEIGHTS_FILE
 from swarm.recipes.text.merge import write_merged
 from swarm.recipes.text.models import hf, llama_config
 from swarm.recipes.text.models.gpt import GPT
-from swarm.recipes.text.spec import Origin
+from swarm.recipes.text.spec import Origin, TextSpec
 from swarm.recipes.text.trained import TextModel, load_without_base
 from swarm.storage import tensors
 from swarm.storage.run_dir import RunDir
@@ -74,11 +77,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
         generation._from_model_config = False  # or transformers may prefer the config's ids
     lora = model.spec.hf and model.spec.hf.lora
     if lora and not merge:
-        base = hf_source(model.spec.model)
-        module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
-        module.peft_config["default"].revision = model.spec.hf and model.spec.hf.base and model.spec.hf.base.revision
-        cast(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
-        (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
+        base = _save_adapter(module, model.spec, folder, dtype, base_folder)
         if added and model.spec.conversations:
             generation.to_json_file(folder / GENERATION_FILE)
             log.warning(
@@ -94,6 +93,24 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
         return "the whole model"
     save_whole(cast(hf.merged(module) if lora else module, dtype), folder)
     return "the whole model" if model.spec.hf else "the model, as GPT-2"
+
+
+def _save_adapter(module: Any, spec: TextSpec, folder: Path, dtype: torch.dtype | None, base_folder: str | None) -> str:
+    """Returns the name that it gives its base. `base_folder` counts if that is a folder, which may have moved."""
+    assert spec.hf
+    base, revision = hf_source(spec.model) or "", spec.hf.base and spec.hf.base.revision
+    if base_folder and spec.external_base and not revision:
+        with closing(Downloads()) as downloads:
+            base = os.path.abspath(base_files.find(spec.external_base, base_folder, downloads)[0].parent)
+    module.peft_config["default"].base_model_name_or_path = module.config.name_or_path = base
+    module.peft_config["default"].revision = revision
+    cast(module, dtype, only_trained=True).save_pretrained(folder, save_embedding_layers=False)
+    (folder / "README.md").unlink(missing_ok=True)  # peft's model card, which is all blanks
+    if spec.hf.replaced_tensors:
+        file, state = folder / adapters.WEIGHTS_FILE, module.state_dict()
+        matrices = safetensors.torch.load(file.read_bytes())  # not mapped, since the file is written again
+        tensors.write(file, matrices | {name: state[name] for name in spec.hf.replaced_tensors})
+    return base
 
 
 def _as_gpt2(model: GPT, end: int | None) -> Any:

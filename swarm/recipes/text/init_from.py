@@ -5,7 +5,6 @@ They bring their shape, and a flag that contradicts it is refused.
 """
 
 import json
-import logging
 import os
 from collections import Counter
 from pathlib import Path
@@ -34,8 +33,6 @@ from swarm.recipes.text.models import llama_config
 from swarm.recipes.text.spec import LlamaShape, Lora, Origin, RopeScaling, TextSpec
 from swarm.storage import checkpoints
 from swarm.sync.serialize import name_of
-
-log = logging.getLogger(__name__)
 
 PRETRAINED_CONTEXT = 512
 _FFN_MULTIPLE = 64
@@ -77,11 +74,8 @@ def initial_adapter(config: Config) -> adapters.Adapter | None:
 
 def base_revision(adapter: adapters.Adapter, config: Config) -> str | None:
     """The one that the adapter names, unless --model is another than its base, which may only have moved."""
-    base = adapter.settings.base_model_name_or_path
-    if base and absolute_name(f"hf:{base}") != absolute_name(config.model):
-        log.warning("%s was trained on %s, and this run puts it on %s", adapter.source, base, hf_source(config.model))
-        return None
-    return adapter.settings.revision
+    is_other = adapters.warn_if_other_base(adapter.settings, hf_source(config.model), adapter.source)
+    return None if is_other else adapter.settings.revision
 
 
 def llama_shape(config: Config, parent: TextSpec | None, vocabulary: int) -> LlamaShape | None:

@@ -20,13 +20,13 @@ from swarm import host
 from swarm.bus.messages import Ranges
 from swarm.config import FINE_TUNING_LR, FIXED_SETTINGS, Config, absolute_name, hf_source, tokenizer_name
 from swarm.coordinator.recipe import cannot_resume
-from swarm.errors import UsageError
+from swarm.errors import UsageError, first_few
 from swarm.monitor.formatting import plural
 from swarm.recipes.fingerprint import TaskDescription
 from swarm.recipes.forward import seeded_module
 from swarm.recipes.job import Job, ModelSize
 from swarm.recipes.order import sample_indices
-from swarm.recipes.task_recipe import TaskRecipe
+from swarm.recipes.task_recipe import InitialWeights, TaskRecipe
 from swarm.recipes.text import base_files, init_from, language_model
 from swarm.recipes.text.base_weights import BaseWeights
 from swarm.recipes.text.data.corpora import DataFiles, WeightedCorpus, digest_of
@@ -40,6 +40,7 @@ from swarm.recipes.text.spec import HfModel, TextSpec
 from swarm.recipes.text.stop_token import RowBlocks, warn_if_lora_cannot_learn_to_stop
 from swarm.storage import files
 from swarm.storage.run_dir import RunDir
+from swarm.sync import serialize
 from swarm.sync.flat import AdapterModel, FlatModel
 from swarm.worker.downloads import Downloads
 
@@ -235,6 +236,11 @@ def _hf_model(config: Config, inherited: TextSpec | None, revision: str | None) 
         log.warning("all-linear counts only alone, so just %s get adapters: name each layer", " ".join(lora.targets))
     model = inherited.hf if inherited and inherited.model == absolute_name(config.model) else None
     brings_base = model is not None and not model.adapters_only
+    if model and config.adapters_only and model.replaced_tensors:
+        raise UsageError(
+            f"{config.init_from} has its own {first_few(model.replaced_tensors)} in place of the base model's, which "
+            "--adapters-only would not keep: leave that option out"
+        )
     if model and config.adapters_only and brings_base:
         log.warning("taking only the adapters of %s: its frozen weights must be those of %s", config.init_from, source)
     if model is None or (config.adapters_only and model.base is None):
@@ -276,6 +282,18 @@ class TextRecipe(TaskRecipe):
         self.base_bytes = sum(file.size for file in base.files) if base else 0
         self.for_workers = TaskDescription(self.job.spec).encode()
         self.stored, self.data_digest = msgspec.to_builtins(self.job.spec), self.job.data_digest
+
+    def _load(self, initial: InitialWeights) -> None:
+        """Notes which tensors of the base this replaces, since an exported adapter has to bring them along."""
+        spec, frozen = self.job.spec, self._model.frozen
+        if not (spec.hf and spec.hf.lora) or spec.hf.adapters_only or initial.spec:  # which has its own note of them
+            super()._load(initial)
+            return
+        before = serialize.digests(frozen)
+        super()._load(initial)
+        replaced = tuple(name for name, digest in serialize.digests(frozen).items() if digest != before[name])
+        self.job.spec = msgspec.structs.replace(spec, hf=msgspec.structs.replace(spec.hf, replaced_tensors=replaced))
+        self._describe()
 
     def lease_payload(self, positions: Ranges) -> bytes:
         return self.job.lease_payload(positions, self._config.seed)

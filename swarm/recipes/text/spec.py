@@ -36,6 +36,7 @@ class HfModel(Struct, frozen=True):
     adapters_only: bool = False
     quantized: Literal["nf4", "fp4", "int8"] | None = None  # as bitsandbytes had it when the model was published
     unquantized_layers: tuple[str, ...] = ()  # of such a model
+    replaced_tensors: tuple[str, ...] = ()  # frozen ones to which --init-from gave other values than the base has
 
 
 class RopeScaling(Struct, frozen=True):

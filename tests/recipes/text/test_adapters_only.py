@@ -110,10 +110,13 @@ def test_the_validation_says_which_quantization_it_is_of(fleet, settings, caplog
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("adapters_only", [True, False])
-def test_a_base_that_was_published_quantized_trains(fleet, tmp_path, settings, adapters_only):
+def test_a_base_that_was_published_quantized_trains(fleet, tmp_path, settings, adapters_only, caplog):
     publish_quantized(tmp_path, "llama", "nf4")
     summary = train(fleet, settings | {"model": f"hf:{tmp_path / 'quantized'}", "adapters_only": adapters_only}, {})
     assert summary.validation_loss < weights.evaluate_run(RunDir(fleet.run_dir), None, step=0) - 0.1
+    if adapters_only:
+        weights.evaluate(str(fleet.run_dir), None, None, as_json=False, quantize="int8")
+        assert "ignoring --quantize int8: the base model was published in nf4" in caplog.text
 
 
 def test_a_base_that_only_the_coordinator_has_is_served_once(fleet, base, settings, elsewhere):
@@ -146,7 +149,9 @@ def test_a_base_that_has_changed_is_never_used(fleet, base, settings):
 def test_a_run_goes_on_after_its_base_has_moved(fleet, tmp_path, base, settings):
     train(fleet, settings, {})
     run, moved = RunDir(fleet.run_dir), base.rename(tmp_path / "moved")
-    export_run(run, tmp_path / "adapter")
+    for name, folder in (("as it was", None), ("as it is", str(moved))):
+        export_run(run, tmp_path / name, base_folder=folder)
+        assert peft.PeftConfig.from_pretrained(tmp_path / name).base_model_name_or_path == (folder or str(base))
     export_run(run, tmp_path / "merged", merge=True, dtype="bf16", base_folder=str(moved))
     assert {
         each.dtype for each in safetensors.torch.load_file(next(tmp_path.glob("merged/*.safetensors"))).values()
