@@ -22,6 +22,7 @@ from swarm.limits import MAX_PROCESSES, MAX_THREADS
 
 Count = Annotated[int, Meta(ge=1, le=2**50)]
 StateDtype = Literal["fp32", "bf16"]
+Quantize = Literal["none", "nf4", "int8"]
 
 _BESIDE_AUTO = {"local_steps": "a whole number above 0", "outer_whitening": "a number from 0 to 1"}
 _LONGEST_SHOWN = 200  # characters
@@ -65,7 +66,7 @@ class Options:
     memory_fraction: Annotated[float, Meta(gt=0, le=1)] | None = option(
         None, "F", "the most of a GPU's memory that the worker takes (all that is free)"
     )
-    quantize: Literal["none", "nf4", "int8"] = option(
+    quantize: Quantize = option(
         "none", "", "hold the frozen linear layers in 4 or 8 bits, through bitsandbytes; with LoRA, nf4 is QLoRA"
     )
     head_chunks: Count = option(1, "N", "compute the logits and their loss in this many chunks, one at a time")

@@ -161,6 +161,14 @@ class _Model(NamedTuple):
     shapes: footprint.Shapes | None = None  # only from `_count`
 
 
+class _Disk(NamedTuple):
+    """The run directory's bytes."""
+
+    trained: float  # at the end
+    base: float  # at the end, of frozen weights
+    being_written: float  # on top of those, at the most
+
+
 def estimate(config: Config, workers: int, options: Options) -> Estimate:
     """For this many workers, each like this machine. It writes nothing but the cache of tokens."""
     workers, device = max(workers, config.min_workers), hardware.pick_devices(options.device)[0]
@@ -192,21 +200,10 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
     # L-BFGS has a direction and a gradient in place of Adam's moments, and two more copies for each step that it keeps.
     history = 2 * config.lbfgs_history if config.optimizer == "lbfgs" else 0
     checkpoint = (checkpoint_copies + history) * size + on_coordinator
-    every_steps, every_s = checkpoint_interval(config)
-    rounds_between = every_steps / round_steps if every_steps else (every_s or 0) / round_s
-    kept = config.keep_checkpoints + 1  # and the one being written
-    is_journalled = MODES[config.mode].is_journalled
-    journal = model.commit_bytes * min(rounds, kept * rounds_between) * is_journalled
-    saved: float = min(config.keep_checkpoints, math.ceil(rounds / max(1, rounds_between)))
-    if is_journalled and saved < config.keep_checkpoints:  # then that of step 0 is left, which has no replica
-        saved += 1 - size / checkpoint
-    finals = 1 + bool(config.keep_best)  # final/ and best/, whose old weights stay until the new are written
+    disk = _disk(config, model, checkpoint, rounds, round_steps, round_s)
     validation_copy = bool(config.keep_best if config.adapters_only else config.eval_every)
     memory = program_bytes + (coordinator_copies + history + validation_copy) * size + on_coordinator
     holds_base, spec = not config.adapters_only, job.spec
-    final_disk = saved * checkpoint + finals * size + journal
-    base_disk = holds_base * (model.stored_frozen_bytes + finals * model.frozen_bytes)
-    being_written = (kept - saved) * checkpoint + finals * size + holds_base * (finals - 1) * model.frozen_bytes
     beside_the_model = on_worker + model.up_bytes + model.commit_bytes  # on a GPU, which holds the codec's buffers too
     return Estimate(
         trained=model.trained,
@@ -219,8 +216,8 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         micro_batch=model.micro_batch,
         coordinator_bytes=memory + holds_base * (model.frozen_bytes + model.stored_frozen_bytes),
         worker_bytes=program_bytes + model.worker_bytes + on_worker,
-        disk_bytes=final_disk + base_disk + being_written,
-        final_disk_bytes=final_disk + base_disk,
+        disk_bytes=disk.trained + disk.base + disk.being_written,
+        final_disk_bytes=disk.trained + disk.base,
         token_bytes=job.data.nbytes if isinstance(job, TextJob) and config.data else 0,
         worker_cache_bytes=round(model.stored_frozen_bytes),
         join_bytes=round(size + model.buffer_bytes + model.stored_frozen_bytes),
@@ -234,11 +231,30 @@ def estimate(config: Config, workers: int, options: Options) -> Estimate:
         recommends_soap=job.is_pretraining(config)
         and "optimizer" not in explicit_settings(config)
         and not LowMemoryOptimizer.is_needed(options),
-        adapters_only=(memory, final_disk) if config.lora_rank and holds_base else None,
+        adapters_only=(memory, disk.trained) if config.lora_rank and holds_base else None,
         gpu_choices=gpu_choices.choices(spec, model.shapes, config, beside_the_model, program_bytes)
         if spec and model.shapes
         else [],
         context=spec.context if spec else 0,
+    )
+
+
+def _disk(config: Config, model: _Model, checkpoint: float, rounds: float, round_steps: int, round_s: float) -> _Disk:
+    """`checkpoint` is the bytes of one."""
+    size, holds_base = 4 * model.trained, not config.adapters_only
+    every_steps, every_s = checkpoint_interval(config)
+    rounds_between = every_steps / round_steps if every_steps else (every_s or 0) / round_s
+    kept = config.keep_checkpoints + 1  # and the one being written
+    is_journalled = MODES[config.mode].is_journalled
+    journal = model.commit_bytes * min(rounds, kept * rounds_between) * is_journalled
+    saved: float = min(config.keep_checkpoints, math.ceil(rounds / max(1, rounds_between)))
+    if is_journalled and saved < config.keep_checkpoints:  # then that of step 0 is left, which has no replica
+        saved += 1 - size / checkpoint
+    finals = 1 + bool(config.keep_best)  # final/ and best/, whose old weights stay until the new are written
+    return _Disk(
+        trained=saved * checkpoint + finals * size + journal,
+        base=holds_base * (model.stored_frozen_bytes + finals * model.frozen_bytes),
+        being_written=(kept - saved) * checkpoint + finals * size + holds_base * (finals - 1) * model.frozen_bytes,
     )
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from swarm.config import Config
 from swarm.monitor.formatting import size
 from swarm.optim import matrices
-from swarm.options import Options
+from swarm.options import Options, Quantize
 from swarm.recipes.text.spec import TextSpec
 from swarm.trainer.footprint import Shapes, footprint
 
@@ -51,8 +51,8 @@ def table(rows: list[Choice], context: int) -> list[str]:
 def _candidates(spec: TextSpec, config: Config) -> list[Options]:
     if spec.hf and spec.hf.lora:
         is_published = spec.hf.quantized and spec.external_base
-        kinds = ["none"] if is_published else ["none", "int8", "nf4"]
-        found = [dataclasses.replace(each, quantize=kind) for kind in kinds for each in (Options(), _LEAN)]  # type: ignore[arg-type]
+        kinds: list[Quantize] = ["none"] if is_published else ["none", "int8", "nf4"]
+        found = [dataclasses.replace(each, quantize=kind) for kind in kinds for each in (Options(), _LEAN)]
         return [*found, dataclasses.replace(found[-1], offload=("frozen",))]
     halved, parts = dataclasses.replace(_LEAN, gradient_dtype="bf16"), ["replica", "gradients", "residuals"]
     if config.mode == "delta" and config.optimizer not in matrices.OPTIMIZERS:

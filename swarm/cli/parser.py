@@ -12,7 +12,7 @@ from typing import Any, Literal, NoReturn
 
 from swarm.config import DASHBOARD, Config
 from swarm.errors import UsageError, holds_key, redact, refuse_key
-from swarm.options import Options, flag
+from swarm.options import Options, Quantize, flag
 
 _CONTROLS = {
     "pause": "pause training; workers stay connected",
@@ -77,7 +77,7 @@ def build_parser() -> argparse.ArgumentParser:
         base = each.add_argument_group("for a run with --adapters-only")
         base.add_argument("--base", metavar="DIR", help="a folder that holds its base model (default: where it was)")
         if each is not export:
-            base.add_argument("--quantize", choices=("none", "nf4", "int8"), help="as for a worker (default: none)")
+            base.add_argument("--quantize", choices=typing.get_args(Quantize), help="as for a worker (default: none)")
             base.add_argument("--device", metavar="NAME", help="cpu, cuda, cuda:N or mps (default: the best one)")
     reshard = command("reshard", "weights:reshard_command", "split a stopped run's newest checkpoint into N shards")
     reshard.add_argument("--shards", type=int, required=True, metavar="N", help="one for each rank; 1 is unsharded")
