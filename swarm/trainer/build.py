@@ -69,7 +69,7 @@ class PlannedTask:
         """Raises UsageError unless the model and the Task are the run's. Only rank 0 can use `downloads`."""
         spec, seed, downloads = self._spec, self.plan.seed, downloads or Downloads()
         self.find_base(device, options, downloads)
-        if device.type == "cpu" and (self._base_paths or options.quantize != "none"):
+        if unpacks_on_cpu := device.type == "cpu" and (self._base_paths or options.quantize != "none"):
             hardware.return_freed_memory_to_os()
         if spec and self._base_paths:
             model: FlatModel = language_model.with_base(spec, seed, self._base_paths, _storage(device, options))
@@ -78,6 +78,8 @@ class PlannedTask:
             model = self._quantized(device, options, downloads)
         else:
             self._check(model := seeded_model(self._task, seed, device, _frozen_matrices(spec, options)))
+        if unpacks_on_cpu:
+            hardware.trim_heap_before_logits(model.module)
         use_as_reference(model.module, model.initial)
         return _prepared(self._task, spec, model, device, options), model
 
@@ -230,10 +232,14 @@ def _prepared(task: Task, spec: TextSpec | None, model: FlatModel, device: torch
 
 
 def _frozen_matrices(spec: TextSpec | None, options: Options) -> torch.dtype | None:
-    """Not in fp16, which may have to fall back to fp32."""
-    return torch.bfloat16 if spec and precision.AUTOCAST_DTYPES.get(options.precision) == torch.bfloat16 else None
+    return _matrix_dtype(options) if spec else None
+
+
+def _matrix_dtype(options: Options) -> torch.dtype | None:
+    """What frozen matrices can be narrowed to. Not fp16, which may have to fall back to fp32."""
+    return torch.bfloat16 if precision.AUTOCAST_DTYPES.get(options.precision) == torch.bfloat16 else None
 
 
 def _storage(device: torch.device, options: Options) -> Storage:
-    plain = torch.bfloat16 if precision.AUTOCAST_DTYPES.get(options.precision) == torch.bfloat16 else torch.float32
-    return Storage(device, options.quantize, "frozen" in options.offload, plain if options.parallel == "fsdp" else None)
+    plain = (_matrix_dtype(options) or torch.float32) if options.parallel == "fsdp" else None
+    return Storage(device, options.quantize, "frozen" in options.offload, plain)

@@ -91,3 +91,18 @@ def return_freed_memory_to_os() -> None:
     if platform.libc_ver()[0] == "glibc":
         for setting, size in ((_M_MMAP_THRESHOLD, 2**20), (_M_TRIM_THRESHOLD, 2**25)):
             ctypes.CDLL(None).mallopt(setting, size)
+
+
+def trim_heap_before_logits(module: torch.nn.Module) -> None:
+    """Unpacking weights leaves holes in glibc's heap, 0.2 GB at 1B parameters, and the logits come on top of them.
+
+    A lower mmap threshold leaves none, but makes a step half as long again.
+    """
+
+    def trim(head: torch.nn.Module, inputs: object) -> None:
+        if torch.is_grad_enabled():  # not for each generated token
+            ctypes.CDLL(None).malloc_trim(0)
+
+    head = getattr(module, "get_output_embeddings", lambda: None)()
+    if isinstance(head, torch.nn.Module) and platform.libc_ver()[0] == "glibc":
+        head.register_forward_pre_hook(trim)
