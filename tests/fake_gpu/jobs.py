@@ -87,6 +87,12 @@ def adapters(context=64, lora_rank=4, shape=None, **more):
     return None, {"model": model, "lora_rank": lora_rank, "adapters_only": True, "context": context} | more
 
 
+def lora_on_chats():
+    """At a higher learning rate, bf16's rounding alone moves the loss by 0.5%, and by other amounts on other CPUs."""
+    settings = {"lora_rank": 4, "context": 64, "lr": 3e-3, "validation_fraction": 0}
+    return None, {"model": qwen(), "data": conversations()} | settings
+
+
 def with_two_copies():
     """As GRPO keeps an old policy and a reference."""
     copies = []
@@ -115,10 +121,7 @@ JOBS = {
     "soap": lambda: (None, TEXT | {"optimizer": "soap"}),
     "muon": lambda: (None, TEXT | {"optimizer": "muon"}),
     "hugging face": lambda: (None, {"model": qwen(), "context": 32, "batch_size": 8, "validation_fraction": 0}),
-    "lora on chats": lambda: (
-        None,
-        {"model": qwen(), "lora_rank": 4, "data": conversations(), "context": 64, "validation_fraction": 0},
-    ),
+    "lora on chats": lora_on_chats,
     "task": images,
     "grpo": lambda: grpo(Bigram),
     "grpo on hugging face": lambda: grpo(policy),
