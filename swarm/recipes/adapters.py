@@ -129,6 +129,16 @@ def find(name: str) -> Adapter | None:
     return Adapter(source, folder, config, settings)
 
 
+def lora_layers(model: Any) -> dict[str, tuple[Any, str]]:
+    """Each LoRA layer and the attribute that it adapts, by that tensor's name without peft's `base_layer`."""
+    lora_layer, found = packages.require("peft.tuners.lora", "an adapter").LoraLayer, {}
+    for path, layer in model.named_modules():
+        if isinstance(layer, lora_layer) and "default" in layer.scaling:
+            attribute = getattr(layer, "parameter_name", "weight")
+            found[f"{path.replace('.base_layer', '')}.{attribute}"] = layer, attribute
+    return found
+
+
 def check_scale(module: Any, settings: Settings, source: object) -> None:
     """The model has adapters of its own, into which those of another scale would load without complaint."""
     module = getattr(module, "_orig_mod", module)
@@ -140,8 +150,10 @@ def check_scale(module: Any, settings: Settings, source: object) -> None:
             f"{source} has rank {settings.r} and alpha {alpha:g}, and this Task's adapters have {own.r} and "
             f"{own_alpha:g}: give its LoraConfig the same"
         )
-    for path, own_scale in _scales(module).items():
-        if not math.isclose(own_scale, scale := settings.scale(path)):
+    for name, (layer, _) in lora_layers(module).items():
+        path = name.removeprefix("base_model.model.")  # as peft matches its patterns: a parameter's, or else a layer's
+        path = path if hasattr(layer, "parameter_name") else path.removesuffix(".weight")
+        if not math.isclose(own_scale := layer.scaling["default"], scale := settings.scale(path)):
             raise UsageError(
                 f"{source} scales the adapter of {path} by {scale:.3g}, and this model by {own_scale:.3g}: "
                 f"train it as a Task with the same LoraConfig, or {_MERGE_IT}"
@@ -159,7 +171,7 @@ def warn_if_other_base(settings: Settings, base: str | None, source: object) -> 
 
 def base_of(module: Any) -> str | None:
     """The name that a peft model's base was loaded by."""
-    name: str | None = getattr(module, "_orig_mod", module).peft_config["default"].base_model_name_or_path
+    name: str | None = module.peft_config["default"].base_model_name_or_path
     return name
 
 
@@ -211,17 +223,6 @@ def _mixture_targets(settings: Settings) -> tuple[str, ...]:
     if any(name.replace("gate_up_proj", "up_proj") not in layers for name in parameters - routers):
         return ()
     return tuple(sorted(layers | {name.removesuffix(".weight") for name in routers}))
-
-
-def _scales(module: Any) -> dict[str, float]:
-    """Of each adapted layer or parameter, by the path that peft matches its patterns with."""
-    lora_layer, found = packages.require("peft.tuners.lora", "an adapter").LoraLayer, {}
-    for name, layer in module.named_modules():
-        if isinstance(layer, lora_layer) and "default" in layer.scaling:
-            path = name.removeprefix("base_model.model.").replace(".base_layer", "")
-            parameter = getattr(layer, "parameter_name", None)
-            found[f"{path}.{parameter}" if parameter else path] = layer.scaling["default"]
-    return found
 
 
 def _plain_alpha(config: Any) -> float:

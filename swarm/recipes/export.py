@@ -21,6 +21,7 @@ from swarm import packages
 from swarm.errors import SwarmError, UsageError, first_few
 from swarm.recipes.fingerprint import data_difference
 from swarm.recipes.forward import seeded_model
+from swarm.recipes.frozen_layers import output_head
 from swarm.recipes.stored import parse_record
 from swarm.recipes.text.hub import GENERATION_FILE
 from swarm.recipes.text.models import hf
@@ -88,7 +89,7 @@ def _warn_if_other_data(run: RunDir, task: Task) -> None:
 def _merged(module: Any) -> Any:
     if not hasattr(module, "merge_and_unload"):
         raise UsageError("--merge needs an adapter that peft can merge, such as get_peft_model's LoRA: leave it out")
-    has_head = getattr(module.get_base_model(), "get_output_embeddings", lambda: None)() is not None
+    has_head = output_head(module.get_base_model()) is not None
     return hf.merged(module) if has_head else module.merge_and_unload()
 
 

@@ -219,9 +219,14 @@ def has_transposed_weight(layer: nn.Module) -> bool:
     return type(layer).__name__ == "Conv1D"
 
 
-def _head_layers(module: nn.Module) -> set[nn.Module]:
+def output_head(module: nn.Module) -> nn.Module | None:
+    """Of a language model from transformers."""
     head = getattr(module, "get_output_embeddings", lambda: None)()
-    return set(head.modules()) if isinstance(head, nn.Module) else set()
+    return head if isinstance(head, nn.Module) else None
+
+
+def _head_layers(module: nn.Module) -> set[nn.Module]:
+    return set() if (head := output_head(module)) is None else set(head.modules())
 
 
 def _in_fp32(layer: nn.Module, inputs: object, output: Tensor) -> Tensor:

@@ -78,8 +78,8 @@ class PlannedTask:
             model = self._quantized(device, options, downloads)
         else:
             self._check(model := seeded_model(self._task, seed, device, _frozen_matrices(spec, options)))
-        if unpacks_on_cpu:
-            hardware.trim_heap_before_logits(model.module)
+        if unpacks_on_cpu and (head := frozen_layers.output_head(model.module)) is not None:
+            hardware.trim_heap_before_logits(head)
         use_as_reference(model.module, model.initial)
         return _prepared(self._task, spec, model, device, options), model
 

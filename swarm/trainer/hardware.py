@@ -93,16 +93,15 @@ def return_freed_memory_to_os() -> None:
             ctypes.CDLL(None).mallopt(setting, size)
 
 
-def trim_heap_before_logits(module: torch.nn.Module) -> None:
+def trim_heap_before_logits(head: torch.nn.Module) -> None:
     """Unpacking weights leaves holes in glibc's heap, 0.2 GB at 1B parameters, and the logits come on top of them.
 
-    A lower mmap threshold leaves none, but makes a step half as long again.
+    A lower mmap threshold leaves none, but makes a step 60% slower.
     """
 
-    def trim(head: torch.nn.Module, inputs: object) -> None:
+    def trim(layer: torch.nn.Module, inputs: object) -> None:
         if torch.is_grad_enabled():  # not for each generated token
             ctypes.CDLL(None).malloc_trim(0)
 
-    head = getattr(module, "get_output_embeddings", lambda: None)()
-    if isinstance(head, torch.nn.Module) and platform.libc_ver()[0] == "glibc":
+    if platform.libc_ver()[0] == "glibc":
         head.register_forward_pre_hook(trim)

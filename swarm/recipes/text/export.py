@@ -96,7 +96,7 @@ def _save_model(model: TextModel, folder: Path, merge: bool, dtype: torch.dtype 
 
 
 def _save_adapter(module: Any, spec: TextSpec, folder: Path, dtype: torch.dtype | None, base_folder: str | None) -> str:
-    """Returns the name that it gives its base. `base_folder` counts if that is a folder, which may have moved."""
+    """Returns the base that the adapter names: the run's, or `base_folder` if the run's was a folder too."""
     assert spec.hf
     base, revision = hf_source(spec.model) or "", spec.hf.base and spec.hf.base.revision
     if base_folder and spec.external_base and not revision:

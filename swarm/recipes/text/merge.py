@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from swarm import packages
 from swarm.optim.shards import LazyTensors
+from swarm.recipes.adapters import lora_layers
 from swarm.recipes.packed import PackedTensor
 from swarm.recipes.text.base_weights import BaseWeights
 from swarm.recipes.text.hub import CONFIG_FILE, GENERATION_FILE, INDEX_FILE, WEIGHTS_FILE
@@ -49,7 +50,7 @@ def write_merged(module: Any, paths: Sequence[Path], name: str, folder: Path, dt
 
 class _Merger:
     def __init__(self, weights: BaseWeights) -> None:
-        self._weights, self._adapters = weights, _adapters_by_weight(weights.model)
+        self._weights, self._adapters = weights, lora_layers(weights.model)
         self._merged = lru_cache(_KEPT_SOURCES)(self._merge)
         # For each key to be written: the model's tensor that it is part of, and the key that it is read from.
         self.outputs = {key: (target, key) for target, source in weights.sources.items() for key, _ in source.keys}
@@ -96,14 +97,3 @@ class _Merger:
             stored_key = next(key for target, key in self.outputs.values() if target in names)
             self.outputs |= {name: (name, stored_key) for name in names if name not in self._weights.sources}
             model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-
-
-def _adapters_by_weight(model: Any) -> dict[str, tuple[Any, str]]:
-    """Each adapter and the attribute that it adapts, by that tensor's name in transformers."""
-    lora_layer = packages.require("peft.tuners.lora", "swarm export").LoraLayer
-    found = {}
-    for path, layer in model.named_modules():
-        if isinstance(layer, lora_layer):
-            attribute = getattr(layer, "parameter_name", "weight")
-            found[f"{path.replace('.base_layer', '')}.{attribute}"] = layer, attribute
-    return found

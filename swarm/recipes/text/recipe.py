@@ -284,9 +284,12 @@ class TextRecipe(TaskRecipe):
         self.stored, self.data_digest = msgspec.to_builtins(self.job.spec), self.job.data_digest
 
     def _load(self, initial: InitialWeights) -> None:
-        """Notes which tensors of the base this replaces, since an exported adapter has to bring them along."""
+        """Records which tensors of the base this replaces, since an exported adapter has to bring them along.
+
+        The spec of an earlier run has that record already, and this run inherits it.
+        """
         spec, frozen = self.job.spec, self._model.frozen
-        if not (spec.hf and spec.hf.lora) or spec.hf.adapters_only or initial.spec:  # which has its own note of them
+        if not (spec.hf and spec.hf.lora) or spec.hf.adapters_only or initial.spec:
             super()._load(initial)
             return
         before = serialize.digests(frozen)
