@@ -130,7 +130,10 @@ def test_linux_gives_the_golden_bytes(tmp_path, linux_wheel, fuzzed):
     [("Haswell", "avx2 scalar"), ("Haswell,-bmi2", "scalar"), ("Haswell,-xsave", "scalar"), ("Nehalem", "scalar")],
 )
 def test_an_older_processor_gets_only_what_it_can_run(tmp_path, linux_wheel, processor, expected):
-    found = output_of("qemu-x86_64", "-cpu", processor, sys.executable, "-c", BACKENDS, cwd=tmp_path, env=linux_wheel)
+    """The choice needs no numpy, whose import runs OpenBLAS kernels that may be set for the real processor."""
+    script = "import sys, unittest.mock as m; sys.modules['numpy'] = sys.modules['numpy.typing'] = m.MagicMock()"
+    script += f"; {BACKENDS}"
+    found = output_of("qemu-x86_64", "-cpu", processor, sys.executable, "-c", script, cwd=tmp_path, env=linux_wheel)
     assert found.splitlines()[-1] == f"{expected} numpy"
 
 
