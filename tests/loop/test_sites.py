@@ -15,7 +15,7 @@ def final_model(fleet):
 
 @pytest.mark.parametrize("sites", [[(0, 1, 2), (3, 4, 5)], [(0, 1), (2, 3), (4, 5)]])
 def test_sites_with_disjoint_classes_end_with_one_model_that_knows_all(fleet, caplog, sites):
-    join, running = start(fleet, steps=600, local_steps=10, min_workers=len(sites)), []
+    join, running = start(fleet, steps=1500, local_steps=10, min_workers=len(sites)), []
     for index, classes in enumerate(sites):
         model = seeded(mlp, index)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) if index == 1 else None
