@@ -39,6 +39,7 @@ def check_refusals(shell, messages, cap_bytes=GIB, more=()):
     return outcomes[len(messages) :]
 
 
+@pytest.mark.long
 def test_settings_and_files(shell):
     files = {
         "deep.jsonl": '{"text": "a"}\n{"text": ' + nested(100_000) + "}",

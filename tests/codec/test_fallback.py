@@ -58,6 +58,7 @@ def test_a_factor_is_rounded_to_the_nearest_even(factor):
     assert_same_bits(found, expected)
 
 
+@pytest.mark.long
 def test_a_worker_without_the_c_trains_beside_one_that_has_it(shell, without_c):
     """Each worker compares its replica's digest with the coordinator's at every commit, and says if they differ."""
     coordinator = shell.coordinator(steps=FOREVER, min_workers=2, **TINY_GPT)

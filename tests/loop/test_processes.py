@@ -20,6 +20,7 @@ def assert_saved_the_final_weights(shell, *names):
     assert loops.accuracy(model) > 0.95
 
 
+@pytest.mark.long
 def test_a_loop_goes_on_through_a_killed_worker_and_a_killed_coordinator(shell):
     (slow := shell.folder / "slow").touch()
     coordinator = shell.swarm("coordinator", "--own-loop", "--steps=3000", "--batch-size=8", "--run-dir=run")
@@ -40,6 +41,7 @@ def test_a_loop_goes_on_through_a_killed_worker_and_a_killed_coordinator(shell):
     assert_saved_the_final_weights(shell, "survivor-0")
 
 
+@pytest.mark.long
 def test_the_ranks_of_ddp_are_one_worker(shell, fleet):
     join = start(fleet, steps=200, min_workers=2)
     other = in_thread(train, join, script.build(), "other")

@@ -188,6 +188,7 @@ def test_samples_that_cannot_be_sent_are_read_by_the_worker_with_one_warning(cap
     assert "the worker itself reads such samples" in warning and "lambda" in warning
 
 
+@pytest.mark.long
 def test_a_loader_process_that_dies_is_reported():
     task = with_data(lambda *_: os.kill(os.getpid(), signal.SIGKILL) if loaded.in_loader() else None)
     message = r"a loader process has died.* fewer --loader-workers"

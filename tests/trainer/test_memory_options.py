@@ -165,6 +165,7 @@ def test_a_tasks_own_optimizer_takes_a_lean_gradient(fleet, where):
     assert summary.validation_loss < 0.2 * reference.validation_loss(task, reference.build(task, fleet.config))
 
 
+@pytest.mark.long
 def test_swarm_train_hands_the_options_on_and_prints_the_profile(shell):
     options = ["--recompute", "swiglu", "qkv", "--head-chunks=2", "--precision=bf16", "--profile", "--offload=replica"]
     settings = flags(run_dir=shell.run_dir, steps=12, validation_fraction=0, workers=1, **TINY_GPT)

@@ -249,6 +249,7 @@ def test_transformers_is_kept_from_downloading_kernels(shell):
     assert shell.python("-c", program).ends().strip() == "False"
 
 
+@pytest.mark.long
 def test_bitsandbytes_is_kept_from_downloading_kernels_even_after_transformers(shell):
     (shell.folder / "kernels.py").write_text("print('imported'); raise ImportError")
     program = "import sys, swarm.packages as p; sys.modules['transformers'] = sys; p.require('bitsandbytes', '')"
