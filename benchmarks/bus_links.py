@@ -26,7 +26,7 @@ class End(Protocol):
 
 class _AdmitAll(ZapAuthenticator):
     def answer(self, request: list[bytes]) -> list[bytes]:
-        return [*request[:2], b"200", b"OK", b"worker:1", b""]
+        return [*request[:2], b"200", b"OK", f"{next(iter(self.invitations))}:1".encode(), b""]
 
 
 class _ClearRouter(Router):

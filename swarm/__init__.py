@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from swarm.events import (
         CheckpointEvent,
         CommitEvent,
+        InvitationStatus,
         JoinEvent,
         LeaveEvent,
         Status,
@@ -36,6 +37,7 @@ __all__ = [
     "Config",
     "Coordinator",
     "Hardware",
+    "InvitationStatus",
     "JoinEvent",
     "JoinedRun",
     "LeaveEvent",

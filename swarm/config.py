@@ -56,7 +56,7 @@ _ALTERNATIVES = (  # the settings of each tuple exclude each other
     ("validation_data", "validation_fraction"),
 )
 _WITH_OWN_LOOP = (  # every other setting is about the model, the data or the optimizer, which the workers' scripts own
-    *("own_loop", "run_dir", "bind", "advertise", "resume_from", "steps", "batch_size", "placement"),
+    *("own_loop", "run_dir", "bind", "advertise", "open_port", "resume_from", "steps", "batch_size", "placement"),
     *("local_steps", "up_codec", "down_codec", "outer_lr", "outer_momentum", "quorum", "max_staleness"),
     *("min_workers", "max_workers", "heartbeat_timeout", "rejoin"),
     *("checkpoint_every", "keep_checkpoints", "dashboard", "tensorboard", "log_level", "log_file"),
@@ -88,6 +88,7 @@ class Config:
     seed: Annotated[int, Meta(ge=0, lt=2**63 - 1)] = option(0, "N", "seed of the initial weights and the data order")
     bind: str = option("127.0.0.1:0", "HOST:PORT", "where the coordinator listens; 0.0.0.0 admits other machines")
     advertise: str | None = option(None, "HOST:PORT", "the address that workers connect to, if it is not --bind's")
+    open_port: bool = option(False, "", "ask the home router by UPnP to forward the port, and advertise its address")
 
     model: str = option("gpt", "gpt|llama|hf:NAME_OR_DIR", "a built-in model, or a Hugging Face causal LM", "what")
     layers: Count | None = option(None, "N", "transformer blocks of a built-in model (4)")
@@ -354,6 +355,11 @@ def codecs(config: Config) -> tuple[CodecSpec, CodecSpec]:
     return CodecSpec.parse(config.up_codec or up), CodecSpec.parse(config.down_codec or down)
 
 
+def bind_address(config: Config) -> Address:
+    """A port that the router forwards must be open to the LAN, so --open-port changes the default."""
+    return Address.parse("0.0.0.0:0" if config.open_port and config.bind == Config.bind else config.bind)
+
+
 def checkpoint_interval(config: Config) -> tuple[int | None, float | None]:
     """Steps and seconds between checkpoints; one of the two is None."""
     if isinstance(every := config.checkpoint_every, int):
@@ -426,5 +432,15 @@ def _check_combinations(config: Config) -> None:
         raise UsageError("--optimizer lbfgs needs the whole batch's gradient at the newest weights: drop --quorum")
     if config.adapters_only and config.validate_on == "coordinator":
         raise UsageError("with --adapters-only the coordinator has no model to validate: leave --validate-on out")
+    if config.open_port and ((bind := bind_address(config)).is_loopback or bind.is_ipv6):
+        raise UsageError(
+            f"--open-port forwards a port to an IPv4 address in the LAN, and --bind is {bind}: "
+            f"give --bind 0.0.0.0:{bind.port}, or --no-open-port"
+        )
+    if config.open_port and config.advertise and Address.parse(config.advertise).is_private:
+        raise UsageError(
+            f"--open-port would open the port to the internet, and --advertise {config.advertise} is not reached "
+            "from there: give --advertise= to clear it"
+        )
     if config.max_workers is not None and config.max_workers < config.min_workers:
         raise UsageError(f"--max-workers {config.max_workers} is below --min-workers {config.min_workers}")

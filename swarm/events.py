@@ -9,9 +9,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from swarm.bus.messages import Hardware
+from swarm.bus.messages import SHARED, Hardware
 
 WorkerState = Literal["pending", "active", "paused", "dead"]
+# Why a worker is dead. It is "done" if it stayed to the run's end, and "away" if it has not come back after a restart.
+Departure = Literal["done", "left", "failed", "lost", "removed", "away"]
 ValidatedWeights = Literal["master", "replica"]  # the coordinator validates the first, and workers the second
 RunState = Literal["waiting", "running", "paused", "finished", "stopped", "failed"]
 
@@ -36,6 +38,7 @@ class LeaveEvent(Struct, frozen=True, kw_only=True):
     name: str
     reason: str
     worker_count: int
+    departure: Departure = "left"
 
 
 class CommitEvent(_WithMetrics, frozen=True, kw_only=True):
@@ -54,6 +57,7 @@ class CommitEvent(_WithMetrics, frozen=True, kw_only=True):
     snapshot_bytes: int  # the part of those two that carried whole weights, as to a joining worker
     dense_bytes: int  # what fp32 gradients up and weights down, for every worker at every step, would have taken
     metrics: dict[str, float] = {}  # what workers passed to `JoinedRun.log` during the round, averaged
+    idle_seconds: float = 0.0  # the part of `seconds` spent paused, or waiting for workers or their validation
 
     @property
     def bytes_saved_ratio(self) -> float:
@@ -108,6 +112,15 @@ class WorkerStatus(Struct, frozen=True, kw_only=True):
     exchange_s: float | None = None  # from sending an update to getting the commit, less the wait for other workers
     loss: float | None = None  # the training loss of its last update
     agreement: float | None = None  # the cosine of its updates with the other workers', as a moving average
+    invitation: str = SHARED  # by whose key it came: a name of `swarm invite`, "join.txt", or "owner" for swarm train's
+    departure: Departure | None = None  # only if it is dead
+    recent_share: float | None = None  # its fraction of the samples of the last 20 rounds
+
+
+class InvitationStatus(Struct, frozen=True, kw_only=True):
+    name: str
+    samples: int  # of all workers that have come by it
+    revoked: bool
 
 
 class Status(_WithMetrics, frozen=True, kw_only=True):
@@ -132,6 +145,9 @@ class Status(_WithMetrics, frozen=True, kw_only=True):
     bytes_saved_ratio: float | None = None
     warnings: tuple[str, ...] = ()
     metrics: dict[str, float] = {}  # the newest value of each: of `Task.metrics`, or of `JoinedRun.log`
+    invitations: tuple[InvitationStatus, ...] = ()
+    failure: str | None = None  # why the run failed, or had to stop. A failed run without one was killed
+    validation_step: int | None = None  # the step that `validation_loss` is of
 
     def worker(self, name: str) -> WorkerStatus:
         """Raises KeyError if no worker of that name is listed."""
@@ -166,7 +182,7 @@ class Summary(_WithMetrics, frozen=True, kw_only=True):
 def before_any_commit(lr: float) -> CommitEvent:
     """The progress of a run that has not trained yet."""
     fields: dict[str, Any] = dict.fromkeys(CommitEvent.__struct_fields__, 0)
-    fields |= {"loss": None, "lr": lr, "seconds": 0.0, "metrics": {}}
+    fields |= {"loss": None, "lr": lr, "seconds": 0.0, "idle_seconds": 0.0, "metrics": {}}
     return CommitEvent(**fields)
 
 

@@ -24,6 +24,7 @@ _EXTRAS = {
     "tensorboard": "tensorboard",
     "torchao": "fp8",
     "bitsandbytes": "quantize",
+    "async_upnp_client": "upnp",
 }
 _PIP_ARGUMENTS = {
     "fp8": "--upgrade torchao",
@@ -32,6 +33,7 @@ _PIP_ARGUMENTS = {
     "parquet": "pyarrow",
     "quantize": "--upgrade bitsandbytes",
     "tensorboard": "tensorboard",
+    "upnp": "async-upnp-client",
 }
 # pip enforces an extra's floors only when the extra is named. These are checked here as well: older versions of the
 # first two load a model without complaint and then compute something else, torchao's has renamed its classes, and

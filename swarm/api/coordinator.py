@@ -94,6 +94,14 @@ class Coordinator:
         """Disconnect the worker of this name."""
         self._server.kick(name)
 
+    def invite(self, name: str) -> str:
+        """A join string with a key of its own, for one person. The same name gets the same key until it is revoked."""
+        return self._server.invite(name).reveal()
+
+    def revoke(self, name: str) -> None:
+        """Drop the workers of this invitation, and refuse its key for good. "join.txt" replaces the shared key."""
+        self._server.revoke(name)
+
     def status(self) -> Status:
         return self._server.status()
 
@@ -110,10 +118,10 @@ class Coordinator:
         self._process_group.close()
         return summary
 
-    def stop(self) -> Summary:
-        """End the run now, with a checkpoint from which it resumes."""
+    def stop(self, *, keep_workers: bool = False) -> Summary:
+        """End the run now, with a checkpoint from which it resumes. With `keep_workers`, they wait for that."""
         if not self.rank:
-            self._server.ask_to_stop()
+            self._server.ask_to_stop(keep_workers)
         return self.wait()
 
 

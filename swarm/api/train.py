@@ -103,7 +103,8 @@ class LocalRun:
             _exit_code(process, wait_s=_EXIT_S)
 
     def _start(self, task: Task | None, config: Config, name: str, options: Options) -> _Process:
-        join = os.path.abspath(self.server.run.join_file)  # a path, since any user can read a command line
+        # A path, since any user can read a command line. It holds the owner's key, which cannot be revoked.
+        join = os.path.abspath(self.server.run.control_file)
         arguments = {"name": name, "connect": str(self.server.endpoint.local), "reconnect_timeout": _ORPHAN_S}
         arguments |= {"connect_timeout": _CONNECT_TIMEOUT_S}
         if task is None:
@@ -131,7 +132,8 @@ class LocalRun:
         if not self.server.has_begun or (alone and all(code and code > 0 for code in codes.values())):
             name, code = next(iter(ended.items()))
             error = UsageError if code == UsageError.exit_status else SwarmError
-            raise error(f"worker {name} exited with status {code}; see above for why")
+            self.server.ask_to_stop(failure=(failure := f"worker {name} exited with status {code}"))
+            raise error(f"{failure}; see above for why")
 
 
 def _check_worker_count(workers: int, ranks: int, max_workers: int | None) -> None:

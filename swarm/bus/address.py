@@ -1,6 +1,7 @@
 """A host and a port, as people type them and as ZeroMQ wants them."""
 
 import errno
+import ipaddress
 import re
 import socket
 from typing import NamedTuple, Self
@@ -35,6 +36,19 @@ class Address(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         return self.host in ("localhost", "::1") or self.host.startswith("127.")
+
+    @property
+    def is_private(self) -> bool:
+        """Whether it is a numeric address that the internet does not route."""
+        try:
+            return not ipaddress.ip_address(self.host).is_global
+        except ValueError:
+            return False
+
+    @property
+    def from_here(self) -> "Address":
+        """What this machine dials to reach a socket that is bound to this address."""
+        return self._replace(host="::1" if self.is_ipv6 else "127.0.0.1") if self.is_wildcard else self
 
     def has_route(self) -> bool:
         """Whether this machine has a route to this numeric address. Connecting a UDP socket sends nothing."""

@@ -36,6 +36,8 @@ _LOOPBACK_PORT_CLOSED = (
     "nothing listens there, and that is a loopback address, which means this machine; is the coordinator, or a tunnel "
     "to it, running here? If it is elsewhere, start it with --bind 0.0.0.0:PORT and copy join.txt again"
 )
+_chance = random.Random()  # not the module's own, which belongs to the user's code
+_KEY_REFUSED = "the run's owner has revoked it, or the join string was not copied exactly"
 _NO_ROUTE = "this machine has no route there; is its network up?"
 _HANDSHAKE_FAILED = (
     "the handshake failed; the join string may be of another run, the port another program's, "
@@ -221,7 +223,7 @@ class Dealer(SocketThread):
         sock = self._new_socket(zmq.DEALER, address.is_ipv6)
         sock.reconnect_ivl = 2**30  # never; with -1, libzmq would also discard what has come but is unread
         self._secure(sock)
-        self._sockets = sock, sock.get_monitor_socket(_EVENTS, f"inproc://monitor-{random.getrandbits(64)}")
+        self._sockets = sock, sock.get_monitor_socket(_EVENTS, f"inproc://monitor-{_chance.getrandbits(64)}")
         for each in self._sockets:
             self._poller.register(each, zmq.POLLIN)
         sock.connect(f"tcp://{address}")
@@ -240,7 +242,7 @@ class Dealer(SocketThread):
                 self._channel = Channel(now, self._timeout_s, _MAX_PAYLOAD)
                 self._channel.put(self._greeting)
             elif event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-                raise ProtocolError(f"{self._address} refused the key: copy the join string again")
+                raise ProtocolError(f"{self._address} refused the key: {_KEY_REFUSED}")
             else:
                 self._read(sock, now)  # the coordinator's last message arrives just before the disconnect
                 if self._running:
@@ -270,6 +272,8 @@ class Dealer(SocketThread):
                 return
             case Refusal(code="dropped", reason=reason):
                 raise ChannelBrokenError(f"the coordinator dropped this connection: {reason}")
+            case Refusal(code="restarting", reason=reason):
+                raise ChannelBrokenError(reason)
             case Welcome(heartbeat_timeout_s=timeout_s):
                 channel.timeout_s = self._timeout_s = timeout_s
                 self._failures, self._heartbeat_at = 0, now
@@ -322,7 +326,7 @@ class Dealer(SocketThread):
         """An attempt has failed: back off before the next one, or give up."""
         self._stage, self._addresses, self._failure, self._last_cause = _Stage.PAUSING, [], None, cause
         self._failures += 1
-        pause_s = min(_MAX_BACKOFF_S, _MIN_BACKOFF_S * 1.5 ** min(self._failures, 20)) * random.uniform(0.5, 1)
+        pause_s = min(_MAX_BACKOFF_S, _MIN_BACKOFF_S * 1.5 ** min(self._failures, 20)) * _chance.uniform(0.5, 1)
         self._stage_ends_at = now + min(pause_s, self._time_left_s(now))
         if self._time_left_s(now) <= 0:
             self._give_up(f"cannot reach the coordinator at {self._address}: {cause}")

@@ -1,12 +1,11 @@
 """A run's keys, and the join string that carries one of them to a worker.
 
-A run has three CURVE secrets: the coordinator's own, one that all workers share, and one for control commands. A join
-string is an address, the coordinator's public key and one of the two client secrets. Its holder therefore cannot pose
-as the coordinator.
+A run has these CURVE secrets: the coordinator's own, the shared one of join.txt, one for control commands, and one for
+each person who was invited. A join string is an address, the coordinator's public key and one of the client secrets.
+Its holder therefore cannot pose as the coordinator.
 """
 
 import base64
-import hmac
 import logging
 import os
 import re
@@ -22,12 +21,14 @@ import zmq
 from zmq.utils import z85
 
 from swarm.bus.address import Address
+from swarm.bus.messages import OWNER, SHARED, why_invalid_name
 from swarm.errors import UsageError, first_few, holds_key, redact
 
 log = logging.getLogger(__name__)
 
 SCHEME = "swarm://"
 JOIN_VARIABLE = "SWARM_JOIN"
+MAX_INVITATIONS = 1000
 _POLL_S = 0.1
 _MAX_FILE_BYTES = 2**16
 _KEY_BYTES = 32
@@ -72,9 +73,42 @@ class Keys:
     server: bytes = field(default_factory=_new_secret, repr=False)
     worker: bytes = field(default_factory=_new_secret, repr=False)
     control: bytes = field(default_factory=_new_secret, repr=False)
+    invitations: dict[str, bytes] = field(default_factory=dict, repr=False)
+    shared_serial: int = 0  # how often the shared key has been replaced
+
+    @property
+    def clients(self) -> dict[str, bytes]:
+        """Every secret that may connect, by the name of its invitation."""
+        return self.invitations | {SHARED: self.worker, OWNER: self.control}
 
     def join_string(self, role: Role, address: Address) -> JoinString:
         return JoinString(address, public_key(self.server), getattr(self, role))
+
+    def invitation(self, name: str, address: Address) -> JoinString:
+        return JoinString(address, public_key(self.server), self.invitations[name])
+
+    def inviting(self, name: str) -> Self:
+        """Somebody who is invited already keeps their key."""
+        if name in self.invitations:
+            return self
+        if objection := why_invalid_name(name, "an invitation"):
+            raise UsageError(objection)
+        if name.casefold() in (SHARED, OWNER):
+            raise UsageError(f"{name!r} stands for one of the run's own keys: give the name of the person to invite")
+        if twin := next((each for each in self.invitations if each.casefold() == name.casefold()), None):
+            raise UsageError(f"{twin!r} is invited already: spell it so to get that key again, or choose another name")
+        if len(self.invitations) >= MAX_INVITATIONS:
+            raise UsageError(f"a run can have {MAX_INVITATIONS:,} invitations: revoke one, or hand out {SHARED}")
+        return replace(self, invitations=self.invitations | {name: _new_secret()})
+
+    def revoking(self, name: str) -> Self:
+        """The shared key is replaced, so that the run still has a join.txt."""
+        if name == SHARED:
+            return replace(self, worker=_new_secret(), shared_serial=self.shared_serial + 1)
+        if name not in self.invitations:
+            known = ", ".join([*self.invitations, SHARED])
+            raise UsageError(f"{name!r} has no key to revoke; those who have one are {known}")
+        return replace(self, invitations={other: key for other, key in self.invitations.items() if other != name})
 
 
 def public_key(secret: bytes) -> bytes:
@@ -85,15 +119,18 @@ class ZapAuthenticator:
     """Tells libzmq (by ZAP) which keys to admit. Each admitted connection gets an id that its peer cannot choose."""
 
     def __init__(self, keys: Keys) -> None:
-        self._roles = {role: public_key(getattr(keys, role)) for role in ("worker", "control")}
+        self.set_keys(keys)
         self._admitted = 0
 
+    def set_keys(self, keys: Keys) -> None:
+        self.invitations = {public_key(secret).hex(): name for name, secret in keys.clients.items()}  # by public key
+
     def answer(self, request: list[bytes]) -> list[bytes]:
+        """The id is the public key and a number."""
         version, request_id, _domain, _address, _identity, mechanism, *credentials = request
-        for role, key in self._roles.items():
-            if mechanism == b"CURVE" and hmac.compare_digest(key, credentials[0]):
-                self._admitted += 1
-                return [version, request_id, b"200", b"OK", f"{role}:{self._admitted}".encode(), b""]
+        if mechanism == b"CURVE" and (key := credentials[0].hex()) in self.invitations:
+            self._admitted += 1
+            return [version, request_id, b"200", b"OK", f"{key}:{self._admitted}".encode(), b""]
         return [version, request_id, b"400", b"unknown key", b"", b""]
 
 

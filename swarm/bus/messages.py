@@ -20,6 +20,8 @@ MAX_PROBE = 256 * 1024  # bytes, in a Probe and in its Echo
 MAX_PROBES = 512  # on one connection
 MAX_METRICS = 128  # names, of up to MAX_NAME characters each
 MAX_FETCH = 4 * 2**20  # bytes
+# Every key has the name of an invitation. These two exist from the start: the key in join.txt, and the control key.
+SHARED, OWNER = "join.txt", "owner"
 
 Payload = bytes | memoryview
 Natural = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -39,16 +41,18 @@ RefusalCode = Literal[
     "bad_message",
     "replaced",
     "kicked",
+    "revoked",
     "broken",
     "too_slow",
-    "dropped",  # the only one after which a worker connects again
+    "dropped",  # only after this one and the next does a worker connect again
+    "restarting",
 ]
 
 
-def why_invalid_name(name: str) -> str | None:
+def why_invalid_name(name: str, what: str = "a worker") -> str | None:
     if len(name) <= MAX_NAME and re.fullmatch(r"\w[\w.@:+-]*( [\w.@:+-]+)*", name):
         return None
-    return f"{name[:MAX_NAME]!r} cannot name a worker: use up to {MAX_NAME} letters, digits, spaces and . _ - + : @"
+    return f"{name[:MAX_NAME]!r} cannot name {what}: use up to {MAX_NAME} letters, digits, spaces and . _ - + : @"
 
 
 class Message(Struct, frozen=True, array_like=True):
@@ -204,6 +208,7 @@ class Leave(_WithText, frozen=True):
     reason: str
     blames_user_code: bool = False  # it did something unsupported, and would do so on any worker
     wants_final_weights: bool = False  # if its last contribution has finished the run, the worker stays for them
+    failed: bool = False
 
 
 # From the coordinator.
@@ -223,6 +228,10 @@ class ModelWanted(Message, frozen=True):
 class Refusal(_WithText, frozen=True):
     code: RefusalCode
     reason: str
+
+
+REVOKED = Refusal("revoked", "the run's owner has revoked its invitation")
+RESTARTING = Refusal("restarting", "the run's owner has stopped it for a restart")
 
 
 class HeartbeatAck(Message, frozen=True):
@@ -326,9 +335,10 @@ class Ended(_WithText, frozen=True):
 
 
 class Request(Message, frozen=True):
-    command: Literal["status", "outline", "pause", "resume", "save", "stop", "kick"]
+    command: Literal["status", "outline", "pause", "resume", "save", "stop", "kick", "invite", "revoke"]
     argument: Annotated[str, Meta(max_length=4096)] | None = None
     run_dir: tuple[bytes, ...] = ()  # identifies the directory that the command names, since a copy has the same keys
+    keep_workers: bool = False  # with stop
 
 
 class Reply(_WithText, frozen=True):

@@ -45,7 +45,7 @@ _MONITOR_EVENTS = 2048  # more than a monitor holds; reading on until it is empt
 
 class Received(NamedTuple):
     peer: int
-    may_control: bool
+    invitation: str  # the name of the peer's key
     traffic: Traffic
     message: Message
     payload: Payload
@@ -59,7 +59,7 @@ class Lost(NamedTuple):
 @dataclass(eq=False)
 class _Connection:
     peer: int
-    may_control: bool
+    key: str  # the peer's public key
     route: bytes
     descriptor: int
     channel: Channel
@@ -107,6 +107,17 @@ class Router(SocketThread):
     def admit(self, peer: int, max_payload: int) -> None:
         """Let this peer send payloads. Until then it may send only headers and Probes."""
         self._post_for(peer, lambda connection: setattr(connection.channel, "max_payload", max_payload))
+
+    def set_keys(self, keys: Keys) -> None:
+        """Admit only these from now on, and end the connections of all others."""
+
+        def apply() -> None:
+            self._authenticator.set_keys(keys)
+            for connection in list(self._connections.values()):
+                if connection.key not in self._authenticator.invitations:
+                    self._drop(connection, m.REVOKED.code, m.REVOKED.reason)
+
+        self._post(apply)
 
     def _post_for(self, peer: int, act: Callable[[_Connection], None]) -> None:
         self._post(lambda: act(self._connections[peer]) if peer in self._connections else None)
@@ -171,7 +182,7 @@ class Router(SocketThread):
                 self._put(connection, m.Ping())
 
     def _read(self, frames: list[zmq.Frame], now: float) -> None:
-        role, _, number = str(frames[1].get("User-Id")).partition(":")
+        key, _, number = str(frames[1].get("User-Id")).partition(":")
         parts = [frame.buffer for frame in frames[1:]]
         connection = self._connections.get(int(number))
         if connection is None:
@@ -181,8 +192,11 @@ class Router(SocketThread):
             descriptor = int(frames[1].get(zmq.SRCFD))
             self._handshakes.authenticated(descriptor)
             channel = Channel(now, self._timeout_s, max_payload=0)
-            connection = _Connection(int(number), role == "control", frames[0].bytes, descriptor, channel)
+            connection = _Connection(int(number), key, frames[0].bytes, descriptor, channel)
             self._connections[connection.peer] = connection
+        if (invitation := self._authenticator.invitations.get(key)) is None:  # it was revoked after the handshake
+            self._forget(connection, m.REVOKED)
+            return
         try:
             if not wire.is_chunk(parts) or len(parts[2]) < MIN_CHUNK:
                 connection.allowance -= 1
@@ -201,7 +215,7 @@ class Router(SocketThread):
         else:
             self._unflushed.add(connection)
             if delivery:
-                self._emit(Received(connection.peer, connection.may_control, connection.channel.traffic, *delivery))
+                self._emit(Received(connection.peer, invitation, connection.channel.traffic, *delivery))
 
     def _echo(self, connection: _Connection, probe: m.Probe) -> None:
         """Answered here, so that a probe neither waits for a round's arithmetic nor delays it."""

@@ -1,6 +1,7 @@
 """The commands that talk to a running coordinator: status, dashboard, pause, resume, save, stop and kick."""
 
 import os
+import sys
 import time
 from contextlib import closing, suppress
 from pathlib import Path
@@ -9,19 +10,20 @@ import msgspec
 
 from swarm.bus.control import OtherRunDirError, ask
 from swarm.bus.keys import JOIN_VARIABLE, find_join_string
-from swarm.bus.messages import Request
+from swarm.bus.messages import OWNER, Request
 from swarm.cli import signals
 from swarm.errors import SwarmError, UsageError
 from swarm.events import Status, Summary
 from swarm.logs import logging_to
-from swarm.monitor import formatting
+from swarm.monitor import directions, formatting
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import RunDir
 
 _STALE_CONTROL_FILE_S = 3.0  # how long a copied run's new coordinator may take to remove the original's control.txt
 _RETRY_S = 0.1
 
 
-class _NotRunningError(SwarmError):
+class NotRunningError(SwarmError):
     pass
 
 
@@ -55,20 +57,26 @@ def save(run: str, to: str | None) -> None:
     print(f"saved {msgspec.json.decode(_ask(run, Request('save', to and os.path.abspath(to))), type=str)}")
 
 
-def stop(run: str) -> None:
-    print(formatting.summary(msgspec.json.decode(_ask(run, Request("stop")), type=Summary)))
+def stop(run: str, keep_workers: bool = False) -> None:
+    summary = msgspec.json.decode(_ask(run, Request("stop", keep_workers=keep_workers)), type=Summary)
+    print(formatting.summary(summary))
+    if keep_workers and summary.state == "stopped":
+        print(formatting.WORKERS_KEPT)
 
 
 def kick(run: str, name: str) -> None:
-    _ask(run, Request("kick", name))
+    after = msgspec.json.decode(_ask(run, Request("kick", name)), type=Status)
     print(f"kicked {name}")
+    if (invitation := after.worker(name).invitation) != OWNER:
+        revoking = directions.revoke(_directory(run) or "RUN", invitation)
+        print(f"its key still works; to end that: {revoking}", file=sys.stderr)
 
 
 def _status(run: str) -> Status:
     try:
         return msgspec.json.decode(_ask(run, Request("status")), type=Status)
-    except _NotRunningError:
-        return RunDir(_directory(run) or run).last_status()
+    except NotRunningError:
+        return last_status(RunDir(_directory(run) or run))
 
 
 def _ask(run: str, request: Request) -> bytes:
@@ -76,7 +84,7 @@ def _ask(run: str, request: Request) -> bytes:
         if directory != run and os.path.isfile(run):  # a read-only mount or a share may hide that the lock is held
             with suppress(OtherRunDirError):
                 return _ask_by_join_string(run, msgspec.structs.replace(request, run_dir=RunDir(directory).ids()))
-        return _ask_coordinator_of(RunDir(directory), request)
+        return ask_coordinator_of(RunDir(directory), request)
     return _ask_by_join_string(run, request)
 
 
@@ -94,7 +102,7 @@ def _directory(run: str) -> str | None:
     return str(parent.path) if Path(run) == parent.control_file and os.path.isfile(parent.record_file) else None
 
 
-def _ask_coordinator_of(run: RunDir, request: Request) -> bytes:
+def ask_coordinator_of(run: RunDir, request: Request) -> bytes:
     """A copy has the original's keys and address, so the request names its directory, which the coordinator checks."""
     request = msgspec.structs.replace(request, run_dir=run.ids())
     deadline, hint = time.monotonic() + _STALE_CONTROL_FILE_S, ""
@@ -107,7 +115,7 @@ def _ask_coordinator_of(run: RunDir, request: Request) -> bytes:
                 hint = f": its {run.control_file.name} leads to the coordinator of another directory with the same keys"
                 break
             time.sleep(_RETRY_S)
-    settings = run.record().settings  # raises if this is no run directory at all
+    record = run.record()  # raises if this is no run directory at all
     if request.command == "resume" and not hint:
-        hint = f": start one with swarm {'coordinator' if settings.get('own_loop') else 'train'} --run-dir {run.path}"
-    raise _NotRunningError(f"no coordinator is running on {run.path}{hint}")
+        hint = f": start one with {directions.resume(run.path, record, last_status(run)) or 'the script that made it'}"
+    raise NotRunningError(f"no coordinator is running on {run.path}{hint}")

@@ -19,7 +19,7 @@ _CONTROLS = {
     "resume": "continue training after a pause",
     "save": "write a checkpoint now",
     "stop": "end the run with a checkpoint, from which it can be resumed",
-    "kick": "disconnect a worker",
+    "kick": "disconnect a worker, which can join again",
 }
 
 
@@ -56,6 +56,12 @@ def build_parser() -> argparse.ArgumentParser:
     controls = {name: command(name, f"control:{name}", text) for name, text in _CONTROLS.items()}
     controls["save"].add_argument("--to", metavar="DIR", help="write the checkpoint to DIR, for --resume-from")
     controls["kick"].add_argument("name", metavar="NAME", help="the worker's name, as swarm status lists it")
+    text = "leave the workers dialling, so that a restart finds them with their optimizer state"
+    controls["stop"].add_argument("--keep-workers", action="store_true", help=text)
+    invite = command("invite", "invitations:invite", "make a key for one person, and print what to send them")
+    invite.add_argument("name", metavar="NAME", help="the person's name, which swarm status shows by their workers")
+    revoke = command("revoke", "invitations:revoke", "drop one person's workers, and refuse their key for good")
+    revoke.add_argument("name", metavar="NAME", help="as given to swarm invite, or join.txt for the shared key")
     evaluate = command("eval", "weights:evaluate", "validate a run's best or newest weights")
     for name in ("data", "validation-data"):
         text = f"the run's --{name}, if it has moved"

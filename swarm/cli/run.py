@@ -11,7 +11,7 @@ from swarm.errors import UsageError
 from swarm.host import torchrun
 from swarm.limits import check_nesting, parse_toml, too_deep
 from swarm.logs import drop_unwritable_output, logging_to
-from swarm.monitor import formatting
+from swarm.monitor import directions, formatting
 from swarm.options import Options
 from swarm.packages import load_torch
 from swarm.recipes.inherit import inherit
@@ -131,3 +131,9 @@ def _run_to_the_end(run: "LocalRun") -> None:
     print(formatting.summary(summary))
     if summary.parameters:  # a run of own loops may stop before it has a model
         print(f"the model is in {run.server.run.final_model}")
+    if summary.state == "stopped":
+        folder, place = run.server.run, directions.quoted(str(run.server.run.path))
+        if command := directions.resume(folder.path, folder.record(), run.server.status()):
+            print(f"to resume: {command}")
+        hint = f"next time, `swarm stop {place} --keep-workers` leaves those who have joined waiting for a restart"
+        print(formatting.WORKERS_KEPT if run.server.has_kept_workers else hint)

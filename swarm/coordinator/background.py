@@ -14,17 +14,17 @@ from queue import SimpleQueue
 from typing import Any
 
 from swarm.config import Config, checkpoint_interval
+from swarm.coordinator.round import RoundRunner
 from swarm.coordinator.state import GlobalState
-from swarm.coordinator.traffic import Meter
 from swarm.errors import SwarmError, UsageError
 from swarm.events import EVENT_NAMES, CheckpointEvent, CommitEvent, Event, Status
-from swarm.monitor import records
 from swarm.monitor.dashboard import Dashboard
-from swarm.monitor.records import timeline
+from swarm.monitor.tensorboard import TensorBoardWriter, require_tensorboard
+from swarm.monitor.timeline import Kind, Timeline
 from swarm.storage import checkpoints, files, tensors
 from swarm.storage.checkpoints import PendingCheckpoint
 from swarm.storage.journal import Journal
-from swarm.storage.run_dir import RunDir
+from swarm.storage.run_dir import RunDir, stored_settings
 
 log = logging.getLogger(__name__)
 
@@ -35,12 +35,12 @@ class CheckpointWriter:
         state: GlobalState,
         run: RunDir,
         journal: Journal,
-        meter: Meter,
+        runner: RoundRunner,
         emit: Callable[[Event], None],
         check: checkpoints.RecipeCheck | None,
     ) -> None:
         self._check = check
-        self._state, self._run, self._journal, self._meter, self._emit = state, run, journal, meter, emit
+        self._state, self._run, self._journal, self._runner, self._emit = state, run, journal, runner, emit
         self.newest: Path | None = None
         self._writer = ThreadPoolExecutor(1, "swarm-checkpoint")
         self._periodic: Future[Path] | None = None
@@ -57,7 +57,7 @@ class CheckpointWriter:
 
     def save(self, path: Path | None = None) -> Future[Path]:
         """Writes the state as it is now, in the background: to `path`, or among the run's checkpoints."""
-        capture = self._state.capture(self._meter.totals(), with_frozen=path is not None)
+        capture = self._state.capture(self._runner.meter.totals(), self._runner.credits(), with_frozen=path is not None)
         if path is None:
             self._journal.close()
             self._restart_interval()
@@ -151,7 +151,7 @@ class Monitors:
     def __init__(self, config: Config, run: RunDir, resources: ExitStack) -> None:
         self._config, self._run = config, run
         if config.tensorboard:
-            records.require_tensorboard()
+            require_tensorboard()
         self.dashboard = Dashboard(config.dashboard, run) if config.dashboard else None
         self._open = resources.enter_context(ExitStack())
         if self.dashboard:
@@ -159,11 +159,14 @@ class Monitors:
         self._listeners = Listeners()
         resources.callback(self._listeners.wait)
         resources.callback(self._listeners.close)
+        self.timeline = Timeline(run)
+        self._settings_before = run.record().settings if run.record_file.exists() else {}
 
     def start(self, progress: CommitEvent, status: Callable[[], Status]) -> None:
-        self._listeners.add_for_all(_warning_on_full_disk(timeline(self._run, progress), self._run.events_file))
+        self.timeline.start(progress, self._settings_before, stored_settings(self._config))
+        self._listeners.add_for_all(self.timeline.listen)
         if self._config.tensorboard:
-            self._listeners.add_for_all(writer := records.TensorBoardWriter(self._run, progress))
+            self._listeners.add_for_all(writer := TensorBoardWriter(self._run, progress))
             self._open.callback(writer.close)
         if self.dashboard:
             self.dashboard.start(status)
@@ -171,14 +174,12 @@ class Monitors:
     def emit(self, event: Event) -> None:
         self._listeners.emit(event)
 
-
-def _warning_on_full_disk(write: Callable[[Event], None], path: Path) -> Callable[[Event], None]:
-    """A full disk is no bug, so it gets a warning where another failure of a listener gets a traceback."""
-
-    def listen(event: Event) -> None:
-        try:
-            write(event)
-        except OSError as error:
-            log.warning("cannot add a line to %s: %s", path, error.strerror)
-
-    return listen
+    def end(self, last: Status, has_kept_workers: bool) -> None:
+        """After the last event. Pages that are open get the last status."""
+        self._listeners.close()
+        self._listeners.wait()
+        kind: Kind = "fail" if last.failure else "finish" if last.state == "finished" else "stop"
+        remark = last.failure or "--keep-workers" * has_kept_workers
+        self.timeline.note(kind, last, text=remark)
+        if self.dashboard:
+            self.dashboard.announce_end()

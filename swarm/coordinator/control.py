@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from swarm.bus.messages import Reply, Request, RunOutline
+from swarm.bus.messages import OWNER, Reply, Request, RunOutline
 from swarm.errors import SwarmError, UsageError
 from swarm.events import Summary
 from swarm.packages import version
@@ -26,12 +26,12 @@ class ControlHandler:
         self._marks = set(server.run.ids())
         self._awaiting_end: list[int] = []
 
-    def answer(self, peer: int, may_control: bool, request: Request) -> None:
+    def answer(self, peer: int, invitation: str, request: Request) -> None:
         if request.run_dir and self._marks.isdisjoint(request.run_dir):
             self._router.send(peer, Reply("this is the coordinator of another directory", other_run_dir=True))
             return
         try:
-            if request.command not in _OPEN_TO_WORKERS and not may_control:
+            if request.command not in _OPEN_TO_WORKERS and invitation != OWNER:
                 raise UsageError(f"{request.command} needs the control key, which stays in the run directory")
             self._run(peer, request)
         except SwarmError as error:
@@ -52,12 +52,16 @@ class ControlHandler:
                 return
             case "stop":
                 self._awaiting_end.append(peer)
-                self._server.ask_to_stop()
+                self._server.ask_to_stop(request.keep_workers)
                 return
             case "pause" | "resume":
                 self._server.set_paused(request.command == "pause")
             case "kick":
                 self._server.kick(request.argument or "")
+            case "invite":
+                self._server.invite(request.argument or "")
+            case "revoke":
+                self._server.revoke(request.argument or "")
         self._reply(peer, self._server.status())
 
     def _outline(self) -> RunOutline:

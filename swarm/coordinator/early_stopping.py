@@ -108,14 +108,17 @@ class EarlyStopping:
         except OSError as error:
             log.warning("cannot write %s: %s", self._run.patience_file, error.strerror)
         if now.ran_out and not (self.is_out_of_patience or is_last):
-            so_far = f"the best is {now.best}" if now.best else "it has had no finite value"
+            so_far = f"the best is {self._renumbered(now.best)}" if now.best else "it has had no finite value"
             validations = plural(len(now.misses), "validation")
             log.info("finishing early: %s has not improved in %s; %s", self._metric, validations, so_far)
         self.is_out_of_patience = now.ran_out is not None
 
     def report(self) -> None:
         if self._kept:
-            log.info("the best weights, with %s, are in %s", self._kept, self._run.best_model)
+            log.info("the best weights, with %s, are in %s", self._renumbered(self._kept), self._run.best_model)
+
+    def _renumbered(self, found: Best) -> Best:
+        return replace(found, step=self._run.step_at(found.version, self._config.batch_size, default=found.step))
 
     def _checked(self, patience: _Patience, version: int) -> _Patience:
         """Once patience has run out, it stays so, even if the run's last validation is the best after all."""

@@ -72,17 +72,17 @@ class Lobby:
             validation_loss=None,
             samples=0,
             samples_per_s=0.0,
-            waiting_for=None if outcome else awaited,
+            waiting_for=None if outcome or is_paused else awaited,
             last_checkpoint=None,
             workers=(),
             local_steps=min_local_steps(self._config),
         )
 
-    def close(self, error: BaseException | None) -> Summary | None:
+    def close(self, error: BaseException | None, keep_workers: bool) -> Summary | None:
         """The run has ended without a model."""
         reason = f"the run failed: {error}" if error else "the run stopped before it had a model"
         for peer in list(self.greetings):
-            self._dismiss(peer, m.Shutdown(reason, failed=True))
+            self._router.dismiss(peer, m.RESTARTING if keep_workers else m.Shutdown(reason, failed=True))
         if error:
             return None
         counts = ("step", "version", "samples", "parameters", "bytes_up", "bytes_down", "snapshot_bytes", "dense_bytes")

@@ -11,7 +11,7 @@ from swarm.bus.messages import LoopSpec, Manifest, OptimizerSettings, Ranges
 from swarm.config import Config, codecs, min_local_steps
 from swarm.coordinator.core.scheduler import MIN_ROUNDS
 from swarm.errors import UsageError
-from swarm.monitor.formatting import plural
+from swarm.monitor.formatting import plural, shown
 from swarm.optim.inner import OptimizerFactory
 from swarm.options import flag
 from swarm.storage.checkpoints import CheckpointRecord, RecipeCheck
@@ -145,7 +145,3 @@ def cannot_resume(reason: str) -> UsageError:
 def setting_changed(name: str, before: object, now: object) -> str:
     remark = ", and steps are counted anew, as if it had always been" * (name == "batch_size")
     return f"{flag(name)} was {shown(before)}; from here on it is {shown(now)}{remark}"
-
-
-def shown(value: object) -> str:
-    return "unset" if value in (None, []) else " ".join(value) if isinstance(value, list) else str(value)

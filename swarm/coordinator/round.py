@@ -19,6 +19,7 @@ from swarm.bus.router import Lost, Received, Router
 from swarm.config import min_local_steps
 from swarm.coordinator.core import events as e
 from swarm.coordinator.core.commit_log import CommitLog
+from swarm.coordinator.core.roster import WorkerRecord
 from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.state_machine import CoordinatorStateMachine
 from swarm.coordinator.own_loop import LoggedMetrics
@@ -28,6 +29,7 @@ from swarm.coordinator.traffic import Meter, Totals
 from swarm.errors import CodecError, NonFiniteError, SwarmError
 from swarm.events import CommitEvent, Event, JoinEvent, LeaveEvent
 from swarm.optim import schedule
+from swarm.storage.credits import Credits, WorkerCredit
 from swarm.storage.files import JsonLines
 from swarm.storage.journal import Entry, Journal
 from swarm.storage.run_dir import RunDir
@@ -44,6 +46,7 @@ def commit_round(
     totals: Totals,
     journal: Journal | None,
     metrics: dict[str, float] | None = None,
+    credits: Credits | None = None,
 ) -> e.RoundCommitted:
     merged, buffers = state.merger.finish()
     first_step, parent, codec = state.step, state.stamp, state.down_codec
@@ -70,8 +73,8 @@ def commit_round(
 
     # The commit is on disk before any worker hears of it.
     if journal:
-        positions, spec = closing.positions.ranges, state.plan.down_codec
-        journal.append(Entry(state.progress, positions, spec, len(encoded), parent.digest, state.stamp.digest), payload)
+        positions, spec, digests = closing.positions.ranges, state.plan.down_codec, (parent.digest, state.stamp.digest)
+        journal.append(Entry(state.progress, positions, spec, len(encoded), *digests, credits or Credits()), payload)
     return e.RoundCommitted(m.Commit(state.stamp.version, state.stamp.digest, len(encoded), state.step), payload)
 
 
@@ -97,14 +100,16 @@ class RoundRunner:
         self.meter = Meter(state.progress)
         incarnation = secrets.randbits(31)  # keeps this start's lease ids apart from those before a restart
         self.machine = CoordinatorStateMachine(_rules(state, start_workers), incarnation, state.committed, commit_log)
+        self.machine.roster.restore(state.earlier_credits, "away" if self.machine.ledger.remaining else "done")
         self.events: deque[Event] = deque()  # for listeners; the server passes them on once its status shows them
+        self.failed_joins: deque[e.JoinFailed] = deque()  # the same, for the timeline alone
         self.ending: e.EndRun | None = None
         self.on_validated: Callable[[e.ValidationDone], None] = lambda result: None
 
     def receive(self, item: Received | Lost) -> None:
         if isinstance(item, Lost):
             self.dispatch(e.PeerLost(item.peer, item.reason))
-            self._close_meter(item.peer)
+            self.meter.close(item.peer)
         elif item.peer in self._dismissed:
             pass  # it was sent before the peer knew
         elif isinstance(item.message, m.Contribution):
@@ -113,7 +118,7 @@ class RoundRunner:
             self.logged.add(item.message)
         else:
             self._sender_traffic = item.traffic
-            self.dispatch(e.MessageArrived(item.peer, item.message))
+            self.dispatch(e.MessageArrived(item.peer, item.message, item.invitation))
 
     def dispatch(self, event: e.Event) -> None:
         actions = deque(self.machine.handle(event, time.monotonic()))
@@ -128,8 +133,8 @@ class RoundRunner:
                 case e.Merge(CheckedUpdate() as update, weight, scale, with_buffers):
                     self._state.merger.add(update, weight, scale, with_buffers)
                 case e.CloseRound() as closing:
-                    totals, metrics = self.meter.totals(), self.logged.take_round()
-                    committed = commit_round(self._state, closing, totals, self._journal, metrics)
+                    totals, metrics, credits = self.meter.totals(), self.logged.take_round(), self._credits_of(closing)
+                    committed = commit_round(self._state, closing, totals, self._journal, metrics, credits)
                     self._record(self._state.progress)
                     actions += self.machine.handle(committed, time.monotonic())  # the commit's Sends, and new leases
                 case e.EndRun() as ending:
@@ -138,6 +143,20 @@ class RoundRunner:
                     self._act_on_peer(other)
         if self.machine.commit_log.pinned is None:
             self._snapshot = None
+        self.meter.set_training(self.machine.is_training)
+
+    def credit(self, worker: WorkerRecord) -> WorkerCredit:
+        return worker.credit(time.monotonic(), *self.meter.up_and_down(worker.peer))
+
+    def credits(self) -> Credits:
+        roster = self.machine.roster
+        return Credits(tuple(map(self.credit, roster.dead() + roster.connected())), dict(roster.samples_by_invitation))
+
+    def _credits_of(self, closing: e.CloseRound) -> Credits:
+        """Only what this round changes, so that a journal entry does not grow with the run's history."""
+        roster = self.machine.roster
+        workers = tuple(self.credit(worker) for name in closing.names if (worker := roster.named(name)))
+        return Credits(workers, {each: roster.samples_by_invitation[each] for each in closing.invitations})
 
     def _checked(self, peer: int, header: m.Contribution, payload: m.Payload) -> e.ContributionArrived:
         try:
@@ -171,10 +190,12 @@ class RoundRunner:
             case e.Dismiss(peer, message):
                 self._router.dismiss(peer, message)
                 self._dismissed.append(peer)
-                self._close_meter(peer)
+                self.meter.close(peer)
             case JoinEvent(name=name, hardware=hardware):
                 log.info("%s joined: %s, threads: %d", name, hardware.description, hardware.threads)
                 self.events.append(action)
+            case e.JoinFailed():
+                self.failed_joins.append(action)
             case LeaveEvent(name=name, reason=reason):
                 log.info("%s left: %s", name, reason)
                 self.events.append(action)
@@ -184,7 +205,7 @@ class RoundRunner:
     def _welcome(self, peer: int, name: str | None) -> None:
         assert self._sender_traffic is not None
         if name is not None:
-            self.meter.open(peer, name, self._sender_traffic)
+            self.meter.open(peer, self.machine.roster.by_peer[peer].totals, self._sender_traffic)
             self._router.admit(peer, self._state.merger.max_payload)
         self._router.send(peer, m.Welcome(self._state.stamp.version, self._state.config.heartbeat_timeout), self._plan)
 
@@ -193,9 +214,6 @@ class RoundRunner:
             assert stamp == self._state.stamp
             self._snapshot = stamp, self._state.snapshot(self._folder)
         self._router.send(peer, m.Snapshot(stamp.version, stamp.digest, offset), Download(self._snapshot[1], offset))
-
-    def _close_meter(self, peer: int) -> None:
-        self.meter.close(peer, {worker.name for worker in self.machine.roster})
 
 
 def _progress(

@@ -10,14 +10,15 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from queue import Empty
+from typing import TypeVar
 
-import msgspec
+from msgspec.structs import replace
 
+from swarm.bus.keys import JoinString, Keys
 from swarm.bus.messages import Request
 from swarm.bus.router import Lost, Received
 from swarm.bus.socket_thread import Crashed
@@ -27,28 +28,34 @@ from swarm.coordinator.background import CheckpointWriter, Listeners, Monitors
 from swarm.coordinator.control import ControlHandler
 from swarm.coordinator.core import events as e
 from swarm.coordinator.endpoint import Endpoint
+from swarm.coordinator.inbox import Command, Inbox, Item
 from swarm.coordinator.lobby import Lobby
 from swarm.coordinator.recipe import NoModelYetError, RecipeSource
 from swarm.coordinator.round import RoundRunner
 from swarm.coordinator.sharded import OptimizerRanks
 from swarm.coordinator.startup import start_or_resume
+from swarm.coordinator.status import current_status, summary_of
 from swarm.coordinator.validation import Validator
-from swarm.errors import SwarmError, UsageError, explaining_a_full_disk
+from swarm.errors import SwarmError, UsageError, explaining_a_full_disk, redact
 from swarm.events import Event, RunState, Status, Summary, before_any_commit
 from swarm.logs import logging_to
 from swarm.monitor import formatting
 from swarm.parallel.group import Group
 from swarm.storage import files
+from swarm.storage.credits import invitation_statuses
 from swarm.storage.journal import Journal
+from swarm.storage.last_status import unstored_steps
 from swarm.storage.run_dir import RunDir
 
 log = logging.getLogger(__name__)
 
 _TICK_S = 0.02
 _PUBLISH_S_PER_WORKER = 0.001  # a status costs more with more workers, so between events it is built less often
+_SUSPENDED_S = 3.0  # if a wait of one tick takes this long, the process was frozen or its machine asleep
 _GOODBYE_S = 3.0  # how long workers get to acknowledge the end of the run
 _LAST_DOWNLOAD_S = 60.0  # and followers to receive the last version
 _REDIAL_S = 10.0  # and own loops that missed the end to dial again, which they do at least every 5 s
+_CATCH_UP_S = 10.0  # and workers that are kept to apply the last commit
 _FULL_DISK_ADVICE = (
     "what it has stored is whole: free some space, or move it to another disk, and start again to resume"
 )
@@ -56,27 +63,17 @@ _FULL_DISK_ADVICE = (
 T = TypeVar("T")
 
 
-class _Command(NamedTuple):
-    action: Callable[[], Any]
-    done: Future[Any]
-
-    def run(self) -> None:
-        try:
-            self.done.set_result(self.action())
-        except BaseException as error:
-            self.done.set_exception(error)
-
-
 class Server:
     def __init__(
         self, source: RecipeSource, config: Config, start_workers: int = 0, group: Group | None = None
     ) -> None:
         """The first lease waits for `start_workers`. With a `group`, this is rank 0; the rest run `sharded.serve`."""
-        self._inbox: SimpleQueue[Received | Lost | Crashed | _Command] = SimpleQueue()
+        self._inbox = Inbox()
         self._thread = threading.Thread(target=self._run, name="swarm-server", daemon=True)
-        self._is_open = self._inbox_closed = self._stop_asked = self._is_for_latecomers = False
+        self._is_open = self._stop_asked = self._keep_workers = self._is_for_latecomers = False
         self._outcome: RunState | None = None
         self._error: BaseException | None = None
+        self._stop_cause: str | None = None
         self._summary: Summary | None = None
         self._last_save: Future[Path] | None = None
         self.config, self.run, self._start_workers = config, RunDir(config.run_dir), start_workers
@@ -106,18 +103,43 @@ class Server:
         """The published one, with the newest results of the checkpoint's and the validation's threads."""
         if self.lobby:
             return self._status
-        loss, checkpoint = self._validator.loss, self._checkpoints.newest
-        return msgspec.structs.replace(
+        last, checkpoint = self._validator.last, self._checkpoints.newest
+        return replace(
             self._status,
-            validation_loss=loss,
-            validation_perplexity=self.state.recipe.perplexity(loss),
-            metrics=self._status.metrics | self._validator.metrics,
+            validation_loss=last.validation_loss,
+            validation_perplexity=self.state.recipe.perplexity(last.validation_loss),
+            validation_step=None if last.validation_loss is None else last.step,
+            metrics=self._status.metrics | last.metrics,
             last_checkpoint=None if checkpoint is None else str(checkpoint),
         )
 
     def set_paused(self, paused: bool) -> None:
-        if self._post(lambda: self._dispatch_command(e.PauseSet(paused))):
-            log.info("paused" if paused else "resumed")
+        def set_paused() -> None:
+            was_paused = self._status.state == "paused"
+            if self._dispatch_command(e.PauseSet(paused)):
+                log.info("paused" if paused else "resumed")
+                if paused != was_paused:
+                    self.monitors.timeline.note("pause" if paused else "resume", self._status)
+
+        self._post(set_paused)
+
+    def invite(self, name: str) -> JoinString:
+        def invite() -> JoinString:
+            is_new = name not in self.endpoint.keys.invitations
+            self._set_keys(self.endpoint.keys.inviting(name))
+            if is_new:
+                log.info("invited %s", name)
+                self.monitors.timeline.note("invite", self._status, name)
+            return self.endpoint.invitation(name)
+
+        return self._post(invite)
+
+    def revoke(self, name: str) -> None:
+        def revoke() -> None:
+            self._set_keys(self.endpoint.keys.revoking(name), revoked=name)
+            log.info("revoked the key of %s", name)
+
+        self._post(revoke)
 
     def kick(self, name: str) -> None:
         def kick() -> None:
@@ -141,8 +163,16 @@ class Server:
 
         return self._post(save)
 
-    def ask_to_stop(self) -> None:
-        """Waits for nothing, so a signal handler may call it."""
+    @property
+    def has_kept_workers(self) -> bool:
+        """A restart with too few steps, or too small a batch, is likely a slip, which must not send everybody home."""
+        is_past_its_end = not self.lobby and self.state.step > self.state.plan.optimization.steps
+        return (self._keep_workers and self._outcome == "stopped") or (is_past_its_end and self._outcome == "finished")
+
+    def ask_to_stop(self, keep_workers: bool = False, failure: str | None = None) -> None:
+        """Waits for nothing, so a signal handler may call it. A `failure` that forces the stop goes in the status."""
+        self._stop_cause = self._stop_cause or failure
+        self._keep_workers |= keep_workers and not self._outcome
         self._stop_asked = True
 
     def wait_for_workers(self, count: int, timeout: float | None) -> None:
@@ -174,6 +204,9 @@ class Server:
         self.endpoint = Endpoint(config, self.run, self._on_socket_event)
         resources.callback(self.endpoint.router.close)
         self.endpoint.withdraw_outdated()
+        if config.open_port:
+            self.endpoint.open_port()
+            resources.callback(self.endpoint.close_port)
         self.monitors = Monitors(config, self.run, resources)
         self._journal = Journal(self.run.journal)
         resources.callback(self._journal.close)
@@ -184,10 +217,11 @@ class Server:
             self._load(source, resources)
         except NoModelYetError:
             self.lobby = Lobby(config, self.run, self.endpoint.router)
-            resources.callback(self._close_inbox)
+            resources.callback(self._inbox.close)
             self._publish()
 
-        self.monitors.start(before_any_commit(lr=0.0) if self.lobby else self.state.progress, self.status)
+        progress = before_any_commit(lr=0.0) if self.lobby else self.state.progress
+        self.monitors.start(replace(progress, step=self._status.step), self.status)  # a new batch size renumbers it
         if self.has_work:
             if not self.lobby:
                 self.state.recipe.on_training_start()
@@ -206,13 +240,14 @@ class Server:
         run, journal = self.run, self._journal
         self.state, commit_log, newest = start_or_resume(source, self.config, run, journal, self._ranks)
         self.runner = RoundRunner(self.state, commit_log, run, journal, self.endpoint.router, self._start_workers)
-        self._checkpoints = CheckpointWriter(self.state, run, journal, self.runner.meter, self._emit, source.check)
+        self.runner.dispatch(self._invitations())
+        self._checkpoints = CheckpointWriter(self.state, run, journal, self.runner, self._emit, source.check)
         self._checkpoints.newest = newest
         resources.callback(self._checkpoints.close)
         self._validator = Validator(self.state, run, self._emit)
         self.runner.on_validated = self._validator.take_from_workers
         resources.callback(self._validator.close)
-        resources.callback(self._close_inbox)  # before anything waits for a thread that may be waiting for a command
+        resources.callback(self._inbox.close)  # before anything waits for a thread that may be waiting for a command
         self.lobby = None
         self._publish()
 
@@ -229,69 +264,50 @@ class Server:
         """On the socket's thread, so that `swarm status` does not queue behind a round either."""
         match item:
             case Received(message=Request(command="status") as request) if self._is_open:
-                self._control.answer(item.peer, item.may_control, request)
+                self._control.answer(item.peer, item.invitation, request)
             case _:
                 self._inbox.put(item)
 
     def _publish(self) -> None:
         """The status goes first, so that a callback that asks for it sees its own event in it."""
         if self.lobby:
-            self._status = self.lobby.status(self._outcome)
-            return
-        state, machine, meter, now = self.state, self.runner.machine, self.runner.meter, time.monotonic()
-        run_state = self._outcome or (
-            "paused" if machine.paused else "waiting" if machine.short_of_workers else "running"
-        )
-        speed = 0.0 if self._outcome else meter.samples_per_s()
-        self._status = Status(
-            state=run_state,
-            step=state.step,
-            steps=state.plan.optimization.steps,
-            version=state.stamp.version,
-            lr=state.progress.lr,
-            loss=state.progress.loss,
-            validation_loss=None,
-            samples=len(state.committed),
-            samples_per_s=speed,
-            waiting_for=machine.waiting_for(now),
-            last_checkpoint=None,
-            workers=tuple(
-                worker.status(now, *meter.up_and_down(worker.name, worker.peer)) for worker in machine.roster
-            ),
-            local_steps=machine.round_steps,
-            seconds=meter.totals().seconds,
-            remaining_s=len(machine.ledger.remaining) / speed if speed and run_state == "running" else None,
-            bytes_saved_ratio=state.progress.bytes_saved_ratio or None,
-            warnings=machine.warnings(),
-            metrics=dict(self.runner.logged.newest),
-        )
-        self._publish_at = now + max(_TICK_S, _PUBLISH_S_PER_WORKER * len(self._status.workers))
-        while self.runner.events:
+            invitations = invitation_statuses({}, self.endpoint.keys.invitations)
+            status = replace(self.lobby.status(self._outcome), invitations=invitations)
+        else:
+            status = current_status(self.state, self.runner, self._outcome)
+        if self._summary and self._summary.dense_bytes:  # the end has added some bytes, and both must give one figure
+            status = replace(status, seconds=self._summary.seconds, bytes_saved_ratio=self._summary.bytes_saved_ratio)
+        failure = redact(str(self._error) or type(self._error).__name__) if self._error else self._stop_cause
+        warnings = status.warnings if self._outcome else (*self.endpoint.warnings, *status.warnings)
+        self._status = replace(status, warnings=warnings, failure=failure)
+        self._publish_at = time.monotonic() + max(_TICK_S, _PUBLISH_S_PER_WORKER * len(status.workers))
+        while not self.lobby and self.runner.events:
             self._emit(self.runner.events.popleft())
+        while not self.lobby and self.runner.failed_joins:
+            self.monitors.timeline.note("leave", self._status, *self.runner.failed_joins.popleft())
 
     def _emit(self, event: Event) -> None:
         self.monitors.emit(event)
         self.listeners.emit(event)
 
     def _post(self, action: Callable[[], T]) -> T:
-        """Run a command on the server's thread, between two messages, and wait for its result."""
-        if threading.current_thread() is self._thread:  # the control handler, which would wait for itself
-            return action()
-        done: Future[T] = Future()
-        self._inbox.put(_Command(action, done))
-        if self._inbox_closed:  # checked after the put, so that this thread or the server's runs the command
-            self._close_inbox()
-        while not wait([done], _TICK_S).done:  # an untimed wait misses a Ctrl-C that comes just as it begins
-            pass
-        return done.result()
+        """The control handler is on the server's thread already, and would wait for itself."""
+        return action() if threading.current_thread() is self._thread else self._inbox.call(action)
 
-    def _close_inbox(self) -> None:
-        """Once the run is over no command changes anything, so any thread may run those that are still queued."""
-        self._inbox_closed = True
-        with suppress(Empty):
-            while True:
-                if isinstance(item := self._inbox.get_nowait(), _Command):
-                    item.run()
+    def _set_keys(self, keys: Keys, revoked: str | None = None) -> None:
+        if self._inbox.is_closed:
+            raise SwarmError(f"the run is over: use swarm {'revoke' if revoked else 'invite'} on {self.run.path}")
+        self.endpoint.set_keys(keys)
+        if revoked:
+            self.monitors.timeline.note("revoke", self._status, revoked)
+        if not self.lobby:
+            with self._failing_the_run():
+                self.runner.dispatch(self._invitations(revoked))
+        self._publish()
+
+    def _invitations(self, revoked: str | None = None) -> e.InvitationsSet:
+        keys = self.endpoint.keys
+        return e.InvitationsSet(frozenset(keys.invitations), keys.shared_serial, revoked)
 
     def _dispatch_command(self, event: e.Event) -> bool:
         """Returns False, and does nothing, if the run is over."""
@@ -328,13 +344,24 @@ class Server:
                 if not self.lobby:
                     self._catching_failure(self._train)
                 self._catching_failure(self._end)
-                self._catching_failure(self._publish)
-                self._catching_failure(lambda: files.write_json(self.run.status_file, self.status()))
+                self._catching_failure(self._write_last_status)
+                self._catching_failure(lambda: self.monitors.end(self.status(), self.has_kept_workers))
+                self._catching_failure(self.endpoint.close_port)
                 self._control.announce_end(self._summary, self._error)
                 if self._ranks and not self._error:
                     self._ranks.summary = self._summary
         finally:
             self._over.set()
+
+    def _write_last_status(self) -> None:
+        if not self.lobby:
+            self.runner.dispatch(e.SocketClosing())
+        self._publish()
+        if self._error and not self.lobby:
+            self._checkpoints.close()  # one may still be under way
+            warnings = unstored_steps(self.run, self._status.samples, self.config.batch_size)
+            self._status = replace(self._status, warnings=warnings)
+        files.write_json(self.run.status_file, self.status())
 
     def _catching_failure(self, phase: Callable[[], None]) -> None:
         try:
@@ -402,12 +429,12 @@ class Server:
     def _end(self) -> None:
         if self.lobby:
             self._outcome = self._outcome or "stopped"
-            self._summary = self.lobby.close(self._error)
+            self._summary = self.lobby.close(self._error, self.has_kept_workers)
             return
         self._outcome = "failed" if self._error else "finished" if self._is_finished else "stopped"
         reason = f"the run {self._outcome}" + (f": {self._error}" if self._error else "")
         self.state.merger.close()
-        self.runner.dispatch(e.RunEnded(reason, failed=bool(self._error)))
+        self.runner.dispatch(e.RunEnded(reason, bool(self._error), self.has_kept_workers))
         self._publish()
         if self.runner.machine.sends_final_weights and (count := len(self.runner.machine.roster.connected())):
             log.info("sending the final weights to %s", formatting.plural(count, "worker"))
@@ -419,26 +446,13 @@ class Server:
             self._serve(lambda: results.done() and not self._awaits_peers(time.monotonic() - ended_at))
         validation_loss = results.result()
         if self._outcome != "failed":
-            state = self.state
-            self._summary = Summary(
-                state=self._outcome,
-                step=state.step,
-                version=state.stamp.version,
-                samples=len(state.committed),
-                loss=state.progress.loss,
-                validation_loss=validation_loss,
-                validation_perplexity=state.recipe.perplexity(validation_loss),
-                metrics=self.status().metrics,
-                validation_weights=None if validation_loss is None else self._validator.weights,
-                validation_quantize=None if validation_loss is None else self._validator.quantize,
-                parameters=state.master.layout.size,
-                dense_bytes=state.progress.dense_bytes,
-                **self.runner.meter.totals()._asdict(),
-            )
+            self._summary = summary_of(self._outcome, self.state, self.runner, self._validator, validation_loss)
             files.write_json(self.run.summary_file, self._summary)
 
     def _awaits_peers(self, since_end_s: float) -> bool:
         machine = self.runner.machine
+        if machine.keeps_workers:
+            return machine.kept_workers_lag and since_end_s < _CATCH_UP_S
         if machine.sends_final_weights and machine.roster.connected():  # however slow the link; a dead one times out
             return True
         if self._is_for_latecomers and not self._stop_asked and since_end_s < _REDIAL_S:
@@ -464,9 +478,11 @@ class Server:
                 self._validator.cancel.set()
             if done():
                 return
-            item = None
+            item, asked_at = None, time.monotonic()
             with suppress(Empty):
                 item = self._inbox.get(timeout=_TICK_S)
+            if (waited_s := time.monotonic() - asked_at) > _SUSPENDED_S:
+                self.runner.meter.count_as_idle(waited_s)
             with self._failing_the_run():
                 self._handle(item)
                 # Messages that are waiting come first, so that nobody is overdue for the coordinator's own slowness.
@@ -480,13 +496,13 @@ class Server:
                     if request := self._validator.validate_if_due():
                         self.runner.dispatch(request)
 
-    def _handle(self, item: Received | Lost | Crashed | _Command | None) -> None:
+    def _handle(self, item: Item | None) -> None:
         match item:
-            case _Command():
+            case Command():
                 item.run()
             case Crashed(error):
                 raise error
-            case Received(peer=peer, may_control=may_control, message=Request() as request):
-                self._control.answer(peer, may_control, request)
+            case Received(peer=peer, invitation=invitation, message=Request() as request):
+                self._control.answer(peer, invitation, request)
             case Received() | Lost():
                 (self.lobby or self.runner).receive(item)

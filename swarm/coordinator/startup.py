@@ -74,6 +74,7 @@ def start_or_resume(
     state.frozen_file_digest = _store_frozen(state, run, checkpoint.record.frozen if checkpoint else None)
 
     commit_log = _replay(state, run, journal)
+    state.earlier_credits = state.earlier_credits.with_departures(JsonLines(run.events_file).tail())
     if state.stamp.version:
         log.info("resuming at step %d of %d", state.step, state.plan.optimization.steps)
         _warn_of_a_missed_decay(state)
@@ -83,11 +84,20 @@ def start_or_resume(
             checkpoints.save(state.capture(Meter(state.progress).totals()), path)
         except SwarmError as error:
             raise SwarmError(f"{error}; fix that and start again") from None
-    record = RunRecord(
-        settings=stored_settings(config), steps=state.plan.optimization.steps, recipe=state.recipe.stored
-    )
-    files.write_json(run.record_file, record)
+    files.write_json(run.record_file, _run_record(state))
     return state, commit_log, path
+
+
+def _run_record(state: GlobalState) -> RunRecord:
+    settings, is_own_loop = state.plan.optimization, state.config.own_loop
+    return RunRecord(
+        settings=stored_settings(state.config),
+        steps=settings.steps,
+        recipe=state.recipe.stored,
+        parameters=state.master.layout.size,
+        optimizer=None if is_own_loop or state.recipe.make_optimizer else settings.optimizer,
+        peak_lr=None if is_own_loop else settings.lr,
+    )
 
 
 def new_state(
@@ -141,7 +151,7 @@ def _resume(recipe: Recipe, config: Config, checkpoint: Checkpoint, ranks: Optim
     _restore_optimizer(state.mode, checkpoint)
     torch.set_rng_state(tensors.join_tree(tree["rng"], checkpoint.state))
     state.committed, state.progress = Positions.of(record.committed), record.progress
-    state.stamp = Stamp(record.progress.version, state.replica.digest())
+    state.stamp, state.earlier_credits = Stamp(record.progress.version, state.replica.digest()), record.credits
     return state
 
 
@@ -178,6 +188,7 @@ def _replay(state: GlobalState, run: RunDir, journal: Journal) -> CommitLog:
     for entry, payload in journal.replay(start.version, state.replica, state.master.layout):
         state.committed |= Positions.of(entry.positions)
         state.progress, state.stamp = entry.progress, Stamp(entry.progress.version, entry.digest)
+        state.earlier_credits = state.earlier_credits.updated(entry.credits)
         if entry.codec == state.plan.down_codec:
             commit_log.append(Commit(entry.progress.version, entry.digest, entry.split, state.step), payload, now=0.0)
         else:  # workers would decode it with the wrong codec

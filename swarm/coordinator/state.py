@@ -21,6 +21,7 @@ from swarm.coordinator.traffic import Totals
 from swarm.events import CommitEvent
 from swarm.storage import tensors
 from swarm.storage.checkpoints import CheckpointRecord, PendingCheckpoint
+from swarm.storage.credits import Credits
 from swarm.storage.run_dir import stored_settings
 from swarm.storage.snapshot import Snapshot
 from swarm.storage.tensors import CopyOnWriteTensors
@@ -37,6 +38,7 @@ class GlobalState:
     plan: Plan
     down_codec: Codec
     frozen_file_digest: str | None = None  # once the run directory has that file
+    earlier_credits: Credits = field(default_factory=Credits)  # the workers' totals at the start
 
     # Changed by each commit.
     master: FlatWeights
@@ -65,7 +67,7 @@ class GlobalState:
         final = Replica(self.master.weights, self.replica.buffers)
         return Stamp(self.stamp.version, final.digest()), Snapshot(final, folder)
 
-    def capture(self, totals: Totals, with_frozen: bool = False) -> PendingCheckpoint:
+    def capture(self, totals: Totals, credits: Credits | None = None, with_frozen: bool = False) -> PendingCheckpoint:
         """A checkpoint of this moment, which another thread may write while training goes on."""
         optimizer = self.mode.optimizer.capture()
         replica = self.master.views(torch.from_numpy(self.replica.values)) if self.stamp.version else None
@@ -83,6 +85,7 @@ class GlobalState:
             state=tensors.split_tree({"replica": replica, "rng": torch.get_rng_state()} | optimizer.tree, held),
             sharding=optimizer.sharding,
             frozen=None if with_frozen else self.frozen_file_digest,
+            credits=credits or self.earlier_credits,
         )
         constants = {name: tensor.detach() for name, tensor in self.master.constants().items()}
         left_out = {*optimizer.holds, *(constants if record.frozen else ())}

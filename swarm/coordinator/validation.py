@@ -12,6 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 
 import torch
+from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from swarm.coordinator.core.events import ValidationAsked, ValidationDone
@@ -22,7 +23,7 @@ from swarm.errors import SwarmError, UsageError
 from swarm.events import CommitEvent, Event, ValidatedWeights, ValidationEvent
 from swarm.monitor import formatting
 from swarm.storage.files import JsonLines
-from swarm.storage.run_dir import RunDir
+from swarm.storage.run_dir import RunDir, ValidationLine
 from swarm.sync import serialize
 
 log = logging.getLogger(__name__)
@@ -33,16 +34,14 @@ class Validator:
 
     def __init__(self, state: GlobalState, run: RunDir, emit: Callable[[Event], None]) -> None:
         self._state, self._run, self._emit = state, run, emit
-        last = run.last_validation()
-        self.loss, self.metrics = last.validation_loss, last.metrics
-        self.weights, self.quantize = last.weights, last.quantize
+        self.last = last = run.last_validation(state.config.batch_size)  # replaced whole, since other threads read it
         self._not_finite: set[str] = set()  # the metrics that have had their warning
         self.cancel = threading.Event()
         self._thread = ThreadPoolExecutor(1, "swarm-validation")
         self._periodic: Future[None] | None = None
         self._on_workers = state.recipe.validation_on_workers
         self._answered_version = last.version  # the newest that needs no further validation by workers
-        self._recorded_version = self._inherited_version = last.version
+        self._inherited_version = last.version
         self._fault = ""
         self.unknown_metric: UsageError | None = None  # --keep-best's, which only the workers' first answer can show
         self._has_seen_metric = criterion(state.config)[0] in (LOSS, *last.metrics)
@@ -105,8 +104,8 @@ class Validator:
         if self._on_workers and not self.request_for_workers():
             if self._fault:
                 raise SwarmError(f"the last validation failed: {self._fault}. The model is in {self._run.final_model}")
-            is_validated = self._recorded_version == state.stamp.version
-            if is_validated and self._recorded_version == self._inherited_version:
+            is_validated = self.last.version == state.stamp.version
+            if is_validated and self.last.version == self._inherited_version:
                 log.info("the validation loss is that of an earlier start; `swarm eval` computes it anew")
         elif self._on_workers and self._on_workers.is_required:
             is_validated = False
@@ -115,7 +114,7 @@ class Validator:
             is_validated = validation is not None and self._validate(validation, state.progress)
         if self._early_stopping:
             self._early_stopping.report()
-        return self.loss if is_validated else None
+        return self.last.validation_loss if is_validated else None
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -142,25 +141,25 @@ class Validator:
         self, scores: Scores, progress: CommitEvent, scored: StateDict, weights: ValidatedWeights, quantize: str | None
     ) -> None:
         loss, perplexity = scores.loss, self._state.recipe.perplexity(scores.loss)
-        if self.loss is not None and quantize != self.quantize:
+        if self.last.validation_loss is not None and quantize != self.last.quantize:
             message = "this validation has --quantize %s and the last had %s, which alone changes the loss"
-            log.warning(message, quantize or "off", self.quantize or "off")
-        self.loss, self.metrics = loss, self._finite(scores.metrics, progress.step)
-        self.weights, self.quantize, self._recorded_version = weights, quantize, progress.version
-        remark = formatting.validated_by_workers(progress.version, quantize) * (weights == "replica")
-        log.info("step %d: %s%s", progress.step, formatting.validation(loss, perplexity, self.metrics), remark)
-        event = ValidationEvent(
+            log.warning(message, quantize or "off", self.last.quantize or "off")
+        metrics = self._finite(scores.metrics, progress.step)
+        self.last = ValidationLine(
             version=progress.version,
             step=progress.step,
-            seconds=progress.seconds,
             validation_loss=loss,
             validation_perplexity=perplexity,
-            metrics=dict(self.metrics),  # a callback may change its own
+            metrics=metrics,
             weights=weights,
             quantize=quantize,
         )
+        remark = formatting.validated_by_workers(progress.version, quantize) * (weights == "replica")
+        log.info("step %d: %s%s", progress.step, formatting.validation(loss, perplexity, metrics), remark)
+        own_copy = replace(self.last, metrics=dict(metrics))  # since a callback may change them
+        event = ValidationEvent(seconds=progress.seconds, **asdict(own_copy))
         if self._early_stopping:  # first, so that a callback finds this validation's weights in best/
-            values = self.metrics | ({LOSS: loss} if math.isfinite(loss) else {})
+            values = metrics | ({LOSS: loss} if math.isfinite(loss) else {})
             if (wanted := criterion(self._state.config)[0]) not in (LOSS, *scores.metrics):
                 log.warning(
                     "--keep-best: this validation has no %s, only %s", wanted, ", ".join([LOSS, *scores.metrics])

@@ -82,9 +82,5 @@ def _describe(status: Status) -> str:
         return f"waiting for {status.waiting_for}" if status.waiting_for else status.state
     workers = sum(worker.state == "active" for worker in status.workers)
     parts = [] if status.loss is None else [f"loss {formatting.loss(status.loss)}"]
-    parts += [f"{status.samples_per_s:.0f} samples/s", formatting.plural(workers, "worker")]
-    if status.bytes_saved_ratio:
-        parts.append(formatting.saving(status.bytes_saved_ratio))
-    if status.remaining_s is not None:
-        parts.append(f"{formatting.duration(status.remaining_s)} left")
-    return "  ".join(parts)
+    parts += [*formatting.speed(status), formatting.plural(workers, "worker")]
+    return "  ".join(parts + formatting.outlook(status))

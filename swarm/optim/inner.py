@@ -66,9 +66,8 @@ class TorchOptimizer:
     ) -> None:
         self._torch, self._parameters, self._settings = optimizers, parameters, settings
         self.kind = "+".join(type(each).__name__ for each in optimizers)
-        self._peak_lrs = [[float(group["lr"]) for group in each.param_groups] for each in optimizers]
-        self._first_groups = [[dict(group) for group in each.param_groups] for each in optimizers]
         self._names = [parameter_names(each, parameters) for each in optimizers]
+        self._note_groups()
 
     def step(self, gradients: Mapping[str, Tensor], args: StepArgs) -> None:
         for name, parameter in self._parameters.items():
@@ -100,6 +99,11 @@ class TorchOptimizer:
             ):
                 group.update(first | changed)
 
+    def _note_groups(self) -> None:
+        """As they were made, before any step."""
+        self._peak_lrs = [[float(group["lr"]) for group in each.param_groups] for each in self._torch]
+        self._first_groups = [[dict(group) for group in each.param_groups] for each in self._torch]
+
     def _stored_for(self, number: int, stored: Mapping[str, dict[str, Any]]) -> dict[int, dict[str, Any]]:
         """One optimizer's part of the stored state, by its own indices."""
         tensors, moved = {}, []
@@ -127,7 +131,7 @@ class InnerOptimizer(TorchOptimizer):
             for name, shape in shapes.items()
         }
         super().__init__(*build_on_parts(custom, shapes, parts, weights, settings), settings)
-        self._model = model
+        self._model, self._is_built_in = model, custom is None
         self._is_fused = custom is None and settings.optimizer == "adamw"
         for optimizer in () if custom else self._torch:
             _allocate_state(optimizer)
@@ -139,6 +143,15 @@ class InnerOptimizer(TorchOptimizer):
         if self._is_fused:
             self._torch[0].found_inf = grad.found_inf()  # type: ignore[attr-defined]  # as GradScaler does
         self.step(clipped_gradients(grad, self._model, self._settings.clip_norm), StepArgs(step, lr_scale))
+
+    def retune(self, settings: OptimizerSettings) -> None:
+        """Keep the state, and take these hyperparameters. A user's optimizer takes only the schedule and clipping."""
+        self._settings = settings
+        if self._is_built_in:
+            for optimizer, fresh in zip(self._torch, built_in_optimizers(self._parameters, settings), strict=True):
+                for group, given in zip(optimizer.param_groups, fresh.param_groups, strict=True):
+                    group.update(given, params=group["params"])
+            self._note_groups()
 
 
 def _allocate_state(built_in: torch.optim.Optimizer) -> None:
@@ -264,13 +277,18 @@ class LowMemoryOptimizer:
     def __init__(
         self, model: FlatModel, settings: OptimizerSettings, options: Options, rounder: StochasticRounder
     ) -> None:
-        self._model, self._settings, self._rng = model, settings, rounder.generator
+        self._model, self._rng = model, rounder.generator
         dtypes = (options.moment1_dtype, options.moment2_dtype)[: len(_MOMENTS[_elementwise_kind(settings)])]
         on_host = "optimizer" in options.offload
         self._moments = [
             OffloadedVector.zeros(model.layout.size, model.device, each, rounder, on_host) for each in dtypes
         ]
         self._steps = torch.zeros(len(model.parameters), device=model.device)
+        self.retune(settings)
+
+    def retune(self, settings: OptimizerSettings) -> None:
+        """Keep the state, and take these hyperparameters."""
+        self._settings = settings
         self._hyper: dict[str, Any]
         if settings.optimizer == "sgd":
             self._hyper = {"momentum": settings.beta1, "dampening": 0.0, "nesterov": False}

@@ -14,9 +14,9 @@ from swarm.coordinator.recipe import (
     Resumed,
     cannot_resume,
     setting_changed,
-    shown,
 )
 from swarm.errors import UsageError
+from swarm.monitor.formatting import shown
 from swarm.options import flag
 from swarm.recipes.fingerprint import data_difference
 from swarm.recipes.job import Job, check_memory, unused_settings

@@ -109,9 +109,18 @@ def task_difference(task: Task, model: FlatModel, run: Fingerprint, with_optimiz
     if run.loss is None or serialize.digest(model.state()) != run.weights:
         return None
     loss = _probe_loss(task, model, run.samples)
-    if loss is None or math.isclose(loss, run.loss, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-6):
+    if loss is None or _is_close(loss, run.loss):
         return None
     return f"on the same weights and samples, the loss is {loss:.4g} here and {run.loss:.4g} in the run"
+
+
+def still_agrees(task: Task, before: TaskDescription, now: TaskDescription) -> bool:
+    """Whether a Task that was the run's is so after a restart. Its model has trained, so the loss cannot be probed."""
+    if (old := before.fingerprint) is None or (new := now.fingerprint) is None:
+        return before == now
+    if new.loss is not None and new.weights == old.weights and (old.loss is None or not _is_close(old.loss, new.loss)):
+        return False
+    return (old.layers, old.optimizer) == (new.layers, new.optimizer) and not data_difference(task.data, new.samples)
 
 
 def data_difference(data: Dataset, marks: tuple[SampleMark, ...]) -> str | None:
@@ -119,6 +128,10 @@ def data_difference(data: Dataset, marks: tuple[SampleMark, ...]) -> str | None:
         if not any(_agree(_mark(data, mark.index), mark) for _ in range(_REREADS)):
             return f"sample {mark.index} of the data differs from the run's"
     return None
+
+
+def _is_close(loss: float, other: float) -> bool:
+    return math.isclose(loss, other, rel_tol=_LOSS_TOLERANCE, abs_tol=1e-6)
 
 
 def _is_deterministic(marks: tuple[SampleMark, ...]) -> bool:

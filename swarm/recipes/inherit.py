@@ -14,7 +14,7 @@ from swarm.storage import files
 from swarm.storage.run_dir import CHECKPOINT_RECORD, RunDir
 
 # A new run on a checkpoint may be on another machine, or beside the run that saved it.
-_NOT_FROM_A_CHECKPOINT = ("bind", "advertise", "dashboard", "log_file", "init_from", "resume_from")
+_NOT_FROM_A_CHECKPOINT = ("bind", "advertise", "open_port", "dashboard", "log_file", "init_from", "resume_from")
 
 
 class _Settings(Struct):

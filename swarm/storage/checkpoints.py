@@ -29,6 +29,7 @@ from swarm.events import CommitEvent
 from swarm.optim.placement import Placement, PlacementError, PlacementPiece
 from swarm.optim.shards import LazyTensors, StateTree, merge, repartition
 from swarm.storage import files, frozen, tensors
+from swarm.storage.credits import Credits
 from swarm.storage.files import JsonLines, StoredRecipe
 from swarm.storage.run_dir import CHECKPOINT_RECORD, FROZEN_FILE, RunDir
 from swarm.storage.tensors import CopyOnWriteTensors, LazySource
@@ -64,6 +65,7 @@ class CheckpointRecord(Struct, frozen=True, kw_only=True):
     sharding: Sharding | UnsetType = UNSET  # if set, the master weights and the optimizer are in the shards
     digests: dict[str, str] = {}
     frozen: str | None = None  # the digest of the run's file of frozen tensors, unless they are in the checkpoint
+    credits: Credits = Credits()
 
     @property
     def file_names(self) -> list[str]:

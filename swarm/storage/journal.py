@@ -5,12 +5,13 @@ lengths and a checksum, a MessagePack header, and the commit's payload.
 """
 
 import logging
+import os
 import re
 import struct
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import msgspec
 import xxhash
@@ -21,7 +22,10 @@ from swarm.codec import Codec, CodecSpec, Layout
 from swarm.errors import SwarmError
 from swarm.events import CommitEvent
 from swarm.storage import files
-from swarm.sync.replica import Replica
+from swarm.storage.credits import Credits
+
+if TYPE_CHECKING:  # it imports torch, which `swarm status` must not wait for
+    from swarm.sync.replica import Replica
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +41,7 @@ class Entry(Struct, frozen=True):
     split: int  # where the encoded weights end in the payload, and the buffers begin
     parent: bytes  # the digest of the replica before the commit
     digest: bytes  # the digest after it
+    credits: Credits = Credits()  # the new totals of the round's workers, and of their invitations
 
 
 class Journal:
@@ -65,7 +70,7 @@ class Journal:
             except OSError:  # all that is lost is the rest of an entry whose `append` has failed already
                 log.debug("dropped an unwritten journal entry")
 
-    def replay(self, version: int, replica: Replica, layout: Layout) -> Iterator[tuple[Entry, bytes]]:
+    def replay(self, version: int, replica: "Replica", layout: Layout) -> Iterator[tuple[Entry, bytes]]:
         """Apply the entries after `version` to its replica, yielding each when it is applied."""
         digest = replica.digest()
         for entry, payload in self.entries_after(version):
@@ -77,14 +82,14 @@ class Journal:
                 raise SwarmError(f"replaying the journal gave other weights at version {entry.progress.version}")
             yield entry, payload
 
-    def entries_after(self, version: int) -> Iterator[tuple[Entry, bytes]]:
-        """The consecutive entries from `version + 1` on."""
+    def entries_after(self, version: int, with_payloads: bool = True) -> Iterator[tuple[Entry, bytes]]:
+        """The consecutive entries from `version + 1` on. Without their payloads it is quick, and checks nothing."""
         segments = self._segments()
         starts = list(segments)
         for start, next_start in zip(starts, [*starts[1:], None], strict=False):
             if next_start is not None and next_start <= version:
                 continue
-            for entry, payload in _read(segments[start]):
+            for entry, payload in _read(segments[start], with_payloads):
                 if next_start is not None and entry.progress.version > next_start:
                     break  # a restart went on from an earlier version, in the next file
                 if entry.progress.version > version + 1:
@@ -123,7 +128,7 @@ def _checksum(header: bytes, payload: Payload) -> bytes:
     return hasher.digest()
 
 
-def _read(path: Path) -> Iterator[tuple[Entry, bytes]]:
+def _read(path: Path, with_payloads: bool) -> Iterator[tuple[Entry, bytes]]:
     size = path.stat().st_size
     with path.open("rb") as file:
         magic, format_version = _FILE_HEADER.unpack(file.read(_FILE_HEADER.size).ljust(_FILE_HEADER.size))
@@ -136,8 +141,9 @@ def _read(path: Path) -> Iterator[tuple[Entry, bytes]]:
             header_size, payload_size, checksum = _FRAME.unpack(frame)
             if file.tell() + header_size + payload_size > size:
                 return  # cut short by a crash, so no worker has received it
-            header, payload = file.read(header_size), file.read(payload_size)
-            if _checksum(header, payload) != checksum:
+            header, payload = file.read(header_size), file.read(payload_size * with_payloads)
+            file.seek(payload_size - len(payload), os.SEEK_CUR)
+            if with_payloads and _checksum(header, payload) != checksum:
                 log.warning("%s is damaged before byte %d; the commits from there on are lost", path, file.tell())
                 return
             yield msgspec.msgpack.decode(header, type=Entry), payload

@@ -10,11 +10,13 @@ import filelock
 import msgspec
 import xxhash
 from msgspec import Struct
+from msgspec.structs import replace
 
-from swarm.bus.keys import JoinString, Keys
-from swarm.config import Config, absolute_name, absolute_task_spec, merge_settings, min_local_steps, weights_name
+from swarm.bus.address import Address
+from swarm.bus.keys import Keys, Role
+from swarm.config import Config, absolute_name, absolute_task_spec, weights_name
 from swarm.errors import UsageError
-from swarm.events import CommitEvent, Status, ValidatedWeights, before_any_commit
+from swarm.events import ValidatedWeights
 from swarm.storage import files
 from swarm.storage.files import JsonLines, StoredRecipe
 
@@ -28,6 +30,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
     steps: int
     recipe: StoredRecipe
+    # For the dashboard: what the settings leave open.
+    parameters: int = 0  # that are trained
+    optimizer: str | None = None  # None if the user's code makes it
+    peak_lr: float | None = None
 
 
 class ValidationLine(Struct, frozen=True, kw_only=True):
@@ -40,6 +46,10 @@ class ValidationLine(Struct, frozen=True, kw_only=True):
     metrics: dict[str, float] = {}
     weights: ValidatedWeights = "master"
     quantize: str | None = None
+
+
+class _Progress(Struct):
+    samples: int
 
 
 class Access(Struct, frozen=True):
@@ -120,49 +130,32 @@ class RunDir:
             raise UsageError(f"{self.path} is not a run directory: it has no {self.record_file.name}")
         return files.read_json(self.record_file, RunRecord, versioned=True)
 
-    def last_status(self) -> Status:
-        """The status of a run that is not running. If it was killed and left none, it is rebuilt from the files."""
-        record = self.record()
-        if self.status_file.exists():
-            return files.read_json(self.status_file, Status)
-        commits = [msgspec.json.decode(line, type=CommitEvent) for line in JsonLines(self.metrics_file).tail()]
-        last, validation = commits[-1] if commits else before_any_commit(lr=0.0), self.last_validation()
-        saved = [path for path in self.checkpoints.glob("step_*") if not path.suffix]
-        newest = max(saved, key=lambda path: path.stat().st_mtime, default=None)
-        return Status(
-            state="failed",
-            step=last.step,
-            steps=record.steps,
-            version=last.version,
-            lr=last.lr,
-            loss=last.loss,
-            validation_loss=validation.validation_loss,
-            validation_perplexity=validation.validation_perplexity,
-            metrics={name: value for each in commits for name, value in each.metrics.items()} | validation.metrics,
-            samples=last.samples,
-            samples_per_s=0.0,
-            waiting_for=None,
-            last_checkpoint=None if newest is None else str(newest),
-            workers=(),
-            local_steps=min_local_steps(merge_settings(record.settings)),
-            seconds=last.seconds,
-            bytes_saved_ratio=last.bytes_saved_ratio or None,
-        )
-
-    def last_validation(self) -> ValidationLine:
-        """An empty one, if there has been none."""
+    def last_validation(self, batch_size: int) -> ValidationLine:
+        """An empty one, if there has been none. Its step is of `batch_size`."""
         for line in reversed(JsonLines(self.validation_file).tail()):
             with suppress(msgspec.ValidationError):
-                return msgspec.json.decode(line, type=ValidationLine)
+                last = msgspec.json.decode(line, type=ValidationLine)
+                return replace(last, step=self.step_at(last.version or 0, batch_size, default=last.step))
         return ValidationLine()
+
+    def step_at(self, version: int, batch_size: int, default: int) -> int:
+        """A resume with another batch size renumbers the steps. `default` is for a version without a record."""
+        commit = JsonLines(self.metrics_file).at(version)
+        return default if commit is None else msgspec.json.decode(commit, type=_Progress).samples // batch_size
 
     def access(self) -> Access | None:
         return files.read_json(self.access_file, Access) if self.access_file.exists() else None
 
-    def write_access(self, access: Access, join: JoinString, control: JoinString) -> None:
+    def write_access(self, access: Access, public: Address | None, local: Address | None = None) -> None:
+        """keys.json; with the address that workers dial, join.txt; and with the one on this machine, control.txt."""
         files.write_json(self.access_file, access, private=True)
-        files.write_bytes(self.control_file, f"{control.reveal()}\n".encode(), private=True)
-        files.write_bytes(self.join_file, f"{join.reveal()}\n".encode(), private=True)
+        roles: dict[Role, tuple[Path, Address | None]] = {
+            "control": (self.control_file, local),
+            "worker": (self.join_file, public),
+        }
+        for role, (file, address) in roles.items():
+            if address:
+                files.write_bytes(file, f"{access.keys.join_string(role, address).reveal()}\n".encode(), private=True)
 
 
 def stored_settings(config: Config) -> dict[str, Any]:

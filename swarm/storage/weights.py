@@ -16,6 +16,7 @@ from swarm.errors import UsageError
 from swarm.storage import best, checkpoints, files, tensors
 from swarm.storage.files import StoredRecipe
 from swarm.storage.journal import Journal
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import CHECKPOINT_RECORD, RunDir
 from swarm.sync.replica import Replica
 
@@ -85,7 +86,7 @@ def _with_journal(run: RunDir, path: Path) -> Weights:
         views = torch.from_numpy(replica.values).split(layout.sizes)  # type: ignore[no-untyped-call]
         weights |= {spec.name: view.view(spec.shape) for spec, view in zip(trained, views, strict=True)}
         weights |= replica.buffers
-    if (step := run.last_status().step) > progress.step:
+    if (step := last_status(run).step) > progress.step:
         log.warning("using the weights of step %d; the run has reached %d since", progress.step, step)
     return Weights(weights, record.recipe, path)
 

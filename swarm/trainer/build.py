@@ -11,7 +11,6 @@ from torch import Tensor
 
 from swarm import packages
 from swarm.bus.messages import Manifest, Plan
-from swarm.codec import CodecSpec
 from swarm.errors import UsageError
 from swarm.optim import matrices
 from swarm.options import Options, flag
@@ -26,7 +25,7 @@ from swarm.recipes.text.models import hf
 from swarm.recipes.text.spec import TextSpec
 from swarm.sync.flat import FlatModel, FlatWeights, named_tensors
 from swarm.task import Task
-from swarm.trainer import footprint, hardware, memory_options, precision
+from swarm.trainer import footprint, hardware, local_steps, memory_options, precision
 from swarm.trainer.loader import SampleLoader
 from swarm.trainer.local_steps import TRAINERS, LocalTrainer
 from swarm.trainer.micro_batches import MicroBatchRunner
@@ -50,8 +49,7 @@ class PlannedTask:
         self._base_paths: list[Path] | None = None
 
     def fit(self, options: Options, device: torch.device, is_group: bool = False) -> Options:
-        is_exact = all(CodecSpec.parse(spec).exact for spec in (self.plan.up_codec, self.plan.down_codec))
-        has_optimizer = self.trainer_class.has_optimizer
+        has_optimizer, is_exact = self.trainer_class.has_optimizer, local_steps.is_exact(self.plan)
         has_frozen = any(spec.role == "frozen" and len(spec.shape) == 2 for spec in self.plan.manifest.tensors)
         fitted = fit_options(options, self._task, self._spec, has_optimizer, is_exact, device, is_group, has_frozen)
         check_optimizer_options(fitted, self.plan.optimization.optimizer)

@@ -12,9 +12,11 @@ import numpy as np
 from torch import Tensor
 
 from swarm.bus.messages import Lease, OptimizerSettings, Payload, Plan
+from swarm.codec import CodecSpec
 from swarm.errors import ModelChangedError
 from swarm.optim.inner import InnerOptimizer, LowMemoryOptimizer
 from swarm.recipes import frozen_layers
+from swarm.recipes.fingerprint import TaskDescription, still_agrees
 from swarm.recipes.optimizers import optimizer_factory, optimizer_field
 from swarm.recipes.order import sample_indices
 from swarm.recipes.text import language_model
@@ -98,6 +100,15 @@ class LocalTrainer(LocalModel, ABC):
     def note_replaced(self, part: Part) -> None:
         if part == "frozen":
             self.watch.reset_frozen_baseline()
+
+    def suits(self, plan: Plan) -> bool:
+        """It must have the same Task and kind of optimizer, and be as exact, which decides the precision."""
+        both = self._plan, plan
+        before, now = ((each.optimization.optimizer, each.optimization.matrices, is_exact(each)) for each in both)
+        return before == now and still_agrees(self._task, *(TaskDescription.decode(each.recipe) for each in both))
+
+    def retune(self, plan: Plan) -> None:
+        self._plan, self._loader_expects = plan, None
 
     def micro_batch(self) -> int | None:
         return self.runner.micro_batch
@@ -202,6 +213,10 @@ class DeltaTrainer(LocalTrainer):
     def summary(self) -> LeaseSummary:
         return LeaseSummary(self._count, self._loss_sum, self._used)
 
+    def retune(self, plan: Plan) -> None:
+        super().retune(plan)
+        self._optimizer.retune(plan.optimization)
+
     def _make_optimizer(self) -> None:
         self._optimizer = inner_optimizer(self.runner, self._plan.optimization)
 
@@ -279,6 +294,10 @@ class GradientTrainer(LocalTrainer):
 
 
 TRAINERS: dict[str, type[LocalTrainer]] = {"delta": DeltaTrainer, "gradient": GradientTrainer}
+
+
+def is_exact(plan: Plan) -> bool:
+    return all(CodecSpec.parse(spec).exact for spec in (plan.up_codec, plan.down_codec))
 
 
 def inner_optimizer(runner: MicroBatchRunner, settings: OptimizerSettings) -> InnerOptimizer | LowMemoryOptimizer:

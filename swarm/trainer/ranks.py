@@ -37,6 +37,10 @@ class Build(Struct, tag=True):
     name: str
 
 
+class Retune(Struct, tag=True):
+    plan: Plan
+
+
 class Advance(Struct, tag=True):
     lease: Lease
     payload: bytes  # only with the lease's first sample
@@ -56,7 +60,7 @@ class Do(Struct, tag=True):
     what: Literal["gather_weights", "finish_lease", "start_afresh", "stop"]
 
 
-Command = Build | Advance | ScoreBatch | Do
+Command = Build | Retune | Advance | ScoreBatch | Do
 
 
 class WorkerRanks(LocalModel):
@@ -105,6 +109,13 @@ class WorkerRanks(LocalModel):
         self._stale.add(part)
         self._are_ahead &= part != "weights"
 
+    def suits(self, plan: Plan) -> bool:
+        return self._rank.trainer.suits(plan)
+
+    def retune(self, plan: Plan) -> None:
+        with self._commands.running(Retune(plan)):
+            self._rank.trainer.retune(plan)
+
     def micro_batch(self) -> int | None:
         return self.runner.micro_batch
 
@@ -128,6 +139,8 @@ def serve(
                     options = dataclasses.replace(options, profile=False)
                     rank = _build_rank(PlannedTask(task, plan, samples), device, options, name, commands.group)[0]
                     states.seed_randomly()
+                case Retune(plan) if rank:
+                    rank.trainer.retune(plan)
                 case Advance() if rank:
                     rank.advance(command)
                 case ScoreBatch() if rank:

@@ -20,6 +20,7 @@ from typing import Generic, Self, TypeVar
 
 import psutil
 import torch
+from msgspec.structs import replace
 from torch import nn
 
 from swarm.bus import messages as m
@@ -81,13 +82,10 @@ class SyncClient(Generic[Local]):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """A worker that fails tells the coordinator why."""
+        """A worker that fails or is interrupted tells the coordinator why."""
         try:
-            if self._hello and isinstance(error, Exception):
-                is_blamed = isinstance(error, ModelChangedError)
-                self._dealer.send(
-                    self._connection, m.Leave(str(error) if is_blamed else f"it failed: {error}", is_blamed)
-                )
+            if self._hello and error:
+                self._dealer.send(self._connection, _leave_after(error))
                 self._dealer.wait_for_last_message(_GOODBYE_S)
         finally:
             self._dealer.close()
@@ -189,22 +187,44 @@ class SyncClient(Generic[Local]):
                 self._dispatch(sm.ConnectionLost(unfinished))
 
     def _on_welcome(self, welcome: Arrived, version: int) -> None:
-        """Everything is kept over a reconnect, unless the coordinator came back with other settings."""
+        """Everything is kept over a reconnect. If the settings have changed, the model is kept if it can be."""
         if (plan := read_plan(welcome.payload)) != self.plan:
+            local, stamp, had_plan = self._retuned(plan), self._machine.stamp, self.plan is not None
             self.plan = self.local = self.sync = None  # first, since two models may not fit in memory
             self._machine = sm.WorkerStateMachine(False, b"")
-            local = self._build_with_frozen(plan, Link(self._dealer, self._inbox, welcome, self._keep_waiting))
+            if had_plan:
+                outcome = "builds its model again" if local is None else "keeps its model and its optimizer's state"
+                log.info("the run has other settings now; this worker %s", outcome)
+            if local is None:
+                local = self._build_with_frozen(plan, Link(self._dealer, self._inbox, welcome, self._keep_waiting))
             sync = SYNCS[plan.mode](plan, local) if isinstance(local, LocalModel) else ReplicaSync(plan, local)
+            if not (stamp and sync.first_stamp and stamp.digest == sync.first_stamp.digest):
+                stamp = sync.first_stamp
             quantize = local.quantize if isinstance(local, LocalModel) else "none"
-            self._machine = sm.WorkerStateMachine(sync.overlaps, plan.manifest.digest(), sync.first_stamp, quantize)
+            self._machine = sm.WorkerStateMachine(sync.overlaps, plan.manifest.digest(), stamp, quantize)
             self.plan, self.local, self.sync = plan, local, sync
-            self.tally, self._has_caught_up, self.step = SampleTally(time.monotonic()), False, 0
+            self._has_caught_up, self.step = False, 0
             if self._leaving:
                 self._dispatch(self._leaving)
         self._dispatch(sm.Welcomed())
         if self._hello:
             name, own = self._hello.name, self._hello.hardware
             log.info("%s joined after round %d, on %s, threads: %d", name, version, own.device, own.threads)
+
+    def _retuned(self, plan: Plan) -> Local | None:
+        """The model with the replica's weights, if it suits the new plan too."""
+        if not (self.plan and isinstance(self.local, LocalModel) and isinstance(self.sync, WeightSync)):
+            return None
+        tunable = ("recipe", "optimization", "up_codec", "down_codec", "residual_decay")
+        if replace(plan, **{name: getattr(self.plan, name) for name in tunable}) != self.plan:
+            return None
+        if not self.local.suits(plan):
+            return None
+        self.local.retune(plan)
+        self.sync.put_own_weights_back()
+        self.sync.reset(None)
+        self.sync.before_step()
+        return self.local
 
     def _build_with_frozen(self, plan: Plan, link: Link) -> Local:
         self.downloads.close()
@@ -279,6 +299,13 @@ class SyncClient(Generic[Local]):
         """Runs on the socket's thread."""
         micro_batch = local.micro_batch() if isinstance(local := self.local, LocalModel) else None
         return m.Heartbeat(now, round_trip_s, psutil.Process().memory_info().rss, micro_batch)
+
+
+def _leave_after(error: BaseException) -> m.Leave:
+    if not isinstance(error, Exception):  # as on Ctrl-C in a user's loop
+        return m.Leave("it was interrupted")
+    is_blamed = isinstance(error, ModelChangedError)
+    return m.Leave(str(error) if is_blamed else f"it failed: {error}", is_blamed, failed=True)
 
 
 def _codec_part(contribution: sm.Encoded | None) -> m.Payload | None:

@@ -41,6 +41,13 @@ class LocalModel:
     def note_replaced(self, part: Part) -> None:
         """The client has overwritten this part of the model."""
 
+    def suits(self, plan: Plan) -> bool:
+        """Whether `retune` is enough for this plan of a restarted run, which has the same tensors, seed and mode."""
+        return False
+
+    def retune(self, plan: Plan) -> None:
+        """Keep the optimizer's state, and go on with the plan's hyperparameters."""
+
     def micro_batch(self) -> int | None:
         """For the run's status. It is called from another thread."""
 

@@ -50,6 +50,7 @@ def test_the_quick_start_in_a_path_with_spaces_under_the_c_locale_without_fork_f
     assert "'Z' is not among the model's" in shell.swarm("sample", run, "--prompt", "Z").ends(2)
 
 
+@pytest.mark.long
 def test_a_terminal_gets_a_live_bar(shell):
     reader, terminal = pty.openpty()
     command = [sys.executable, "-m", "swarm", "train", *flags(run_dir=shell.run_dir, workers=1, steps=200, **TINY_GPT)]
@@ -65,6 +66,7 @@ def test_a_terminal_gets_a_live_bar(shell):
     assert shown.count(b"\x1b[2K") > 3 and b"/200" in shown and b"finished at step 200" in shown
 
 
+@pytest.mark.long
 def test_a_worker_needs_only_the_join_string_and_the_run_obeys_the_control_commands(shell):
     (shell.folder / "run.toml").write_text('steps = 5\ntokenizer = "byte"\ncheckpoint-every = "1h"\n')
     coordinator = shell.coordinator(config="run.toml", steps=FOREVER, **TINY_GPT)
@@ -167,6 +169,7 @@ def test_workers_that_cannot_run_end_the_command_instead_of_leaving_it_waiting(s
     )
     output = shell.swarm("train", "--task", "mine.py:task", "--workers", 1).ends(2)
     assert "it returned float" in output and "worker local-1 exited with status 2" in output
+    assert shell.json("status", "runs/default")["failure"] == "worker local-1 exited with status 2"
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ import msgspec
 import swarm
 from swarm.cli import doctor
 from swarm.cli.parser import build_parser
-from swarm.monitor import dashboard
+from swarm.monitor import prometheus
 from swarm.options import Options
 
 
@@ -70,8 +70,8 @@ def callback_names():
 
 
 def metric_names():
-    yield from (f"/metrics swarm_{name}" for name, _, _ in dashboard._RUN_METRICS)
-    yield from (f"/metrics swarm_worker_{name}" for name, _, _ in dashboard._WORKER_METRICS)
+    yield from (f"/metrics swarm_{name}" for name, _, _ in prometheus._RUN_METRICS)
+    yield from (f"/metrics swarm_worker_{name}" for name, _, _ in prometheus._WORKER_METRICS)
 
 
 def doctor_names():

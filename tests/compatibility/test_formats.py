@@ -12,9 +12,11 @@ import swarm
 from swarm.bus.keys import JoinString
 from swarm.cli import weights
 from swarm.cli.run import load_config
-from swarm.monitor.dashboard import Series
+from swarm.monitor.overview import Overview
+from swarm.monitor.series import Window
 from swarm.recipes.text.trained import BaseOptions
 from swarm.storage import files
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import RunDir
 from tests.compatibility.task import grpo, model, task
 from tests.harness import PATIENCE_S, metrics
@@ -80,11 +82,12 @@ def test_a_stopped_run_ends_where_the_uninterrupted_one_did(stored, fleet):
 @pytest.mark.parametrize("name", KILLED + STOPPED)
 def test_its_status_its_page_and_its_samples(stored, name):
     run = RunDir(stored.run_dir)
-    page = Series(run).read()
-    assert run.last_status().step == page["steps"][-1] == stored.expected["step"]
-    assert [entry.kind for entry in page["events"][:2]] == ["start", "join"]
+    charts = Overview(run).read(lambda: last_status(run), Window()).charts
+    assert last_status(run).step == charts.bytes.steps[-1] == stored.expected["step"]
+    assert [entry.kind for entry in charts.events[:2]] == ["start", "join"]
+    assert (charts.events[-1].kind == "crash") == (name in KILLED)
     if name in DATA:
-        assert page["validation"] and weights.sample(run, "the", 8, temperature=1.0, seed=0)
+        assert charts.validation.steps and weights.sample(run, "the", 8, temperature=1.0, seed=0)
 
 
 def test_a_run_of_format_1_gets_one_file_of_frozen_weights_and_keeps_its_old_checkpoints(fleet):

@@ -141,11 +141,13 @@ def test_keys_stay_out_of_logs_command_lines_and_checkpoints_and_their_files_are
     shell.wait_for_step(8)
     commands = [" ".join(child.cmdline()) for child in psutil.Process(run.pid).children()]
     assert len(commands) == 2
+    shell.swarm("invite", shell.run_dir, "friend").ends()
     shell.swarm("stop", shell.run_dir).ends()
     private = [shell.run_dir / name for name in ("join.txt", "control.txt", "keys.json")]
     public = [path.read_bytes().decode("latin-1") for path in shell.run_dir.rglob("*.json*") if path not in private]
     secrets = [path.read_text().strip()[-40:] for path in private[:2]]
-    secrets += json.loads(private[2].read_text())["keys"].values()
+    keys = json.loads(private[2].read_text())["keys"]
+    secrets += [keys["invitations"]["friend"], keys["server"], keys["worker"], keys["control"]]
     assert "DEBUG committed" in log.read_text()
     assert not [
         secret for secret in secrets for text in (run.ends(), log.read_text(), *commands, *public) if secret in text

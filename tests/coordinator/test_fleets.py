@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import swarm
 from benchmarks.jobs import FAULTS, classification
 from swarm.bus.messages import Contribution, Release, Verdict
-from swarm.monitor import dashboard, formatting
+from swarm.monitor import formatting, prometheus
 from swarm.storage.run_dir import RunDir
 from swarm.sync.merge import Merger
 from swarm.task import load_task
@@ -57,7 +57,7 @@ def test_the_status_shows_who_is_wrong(fleet):
     text = formatting.status(status)
     assert f"warning: wrong {NAMED}" in text
     assert re.search(rf"\nwrong .* {wrong.loss:.4f} +{wrong.agreement:.2f} ", text)
-    metrics = dashboard.exposition(status).decode()
+    metrics = prometheus.exposition(status).decode()
     assert f'swarm_worker_agreement{{worker="wrong"}} {wrong.agreement}' in metrics
     assert f'swarm_worker_loss{{worker="wrong"}} {wrong.loss}' in metrics
 

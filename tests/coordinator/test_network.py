@@ -135,6 +135,7 @@ def test_a_joiner_catches_up_while_the_others_train(fleet):
         until(lambda: contributions(fleet, "far"))
 
 
+@pytest.mark.long
 def test_a_transfer_that_lasts_five_timeouts_completes_once(fleet):
     fleet.start(heavy(5), steps=4, heartbeat_timeout=1)
     with Relay(fleet.port, bytes_per_s=1e6) as relay:
@@ -155,6 +156,7 @@ def test_a_download_that_is_cut_goes_on_where_it_was(fleet):
     assert relay.bytes_down < 6_000_000
 
 
+@pytest.mark.long
 def test_six_join_during_a_checkpoint_and_one_is_killed_in_its_download(fleet, shell, monkeypatch):
     coordinator = fleet.start(tasks.large(), steps=FOREVER, batch_size=7, local_steps=1, lr=1e-5)
     fleet.add(tasks.large(), "first")
@@ -181,6 +183,7 @@ def test_six_join_during_a_checkpoint_and_one_is_killed_in_its_download(fleet, s
     assert coordinator.stop().snapshot_bytes < 6.5 * 4 * 5_040_001  # nobody needed a second one
 
 
+@pytest.mark.long
 def test_a_long_model_build_forward_pass_or_validation_kills_nobody(fleet):
     def slowly(function, calls):
         return lambda *given: (time.sleep(1.5 * (next(calls, 0))), function(*given))[1]

@@ -6,6 +6,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 
 import numpy as np
@@ -20,6 +21,7 @@ from swarm.monitor import formatting
 from swarm.recipes.forward import seeded_model, validation_scores
 from swarm.recipes.inherit import inherit
 from swarm.storage import best, files, tensors
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import RunDir
 from tests import harness, tasks
 from tests.harness import FOREVER, until
@@ -86,7 +88,7 @@ def test_metrics_reach_every_report_and_outlast_a_resume(fleet, capsys, caplog):
         assert f"mae {summary.metrics['mae']:.5g}" in text
     assert json.loads(as_json)["metrics"] == summary.metrics
     RunDir(run).status_file.unlink()  # as after a kill
-    for status in (RunDir(run).last_status(), fleet.start(TASK, steps=32).status()):
+    for status in (last_status(RunDir(run)), fleet.start(TASK, steps=32).status()):
         assert (status.validation_loss, status.metrics) == (summary.validation_loss, summary.metrics)
 
 
@@ -98,7 +100,31 @@ def test_values_that_json_lacks_are_left_out_and_are_never_the_best(fleet, caplo
     summary = fleet.train(task, 1, steps=FOREVER, eval_every=4, keep_best="odd:max", patience=2)
     assert (summary.state, summary.metrics, caplog.text.count("the metric odd is inf")) == ("finished", {"even": 2}, 1)
     assert math.isnan(summary.validation_loss) and not RunDir(fleet.run_dir).best_model.exists()
-    assert RunDir(fleet.run_dir).last_validation().metrics == RunDir(fleet.run_dir).last_status().metrics == {"even": 2}
+    run = RunDir(fleet.run_dir)
+    assert run.last_validation(fleet.config.batch_size).metrics == last_status(run).metrics == {"even": 2}
+
+
+def test_the_best_step_is_named_in_the_batch_size_that_the_run_has_now(fleet, caplog):
+    task = tasks.regression(metrics=lambda model, batch: {"flat": 1.0})
+    fleet.train(task, 1, steps=4, eval_every=4, keep_best="flat")
+    fleet.train(task, 1, steps=12, eval_every=4, keep_best="flat", batch_size=6)
+    assert re.findall(r"the best weights, with flat 1 at step (\d+)", caplog.text) == ["4", "8"]
+
+
+def test_a_status_names_the_step_of_its_validation_in_the_batch_size_that_the_run_has_now(fleet, tmp_path):
+    assert fleet.start(TASK, steps=16).status().validation_step is None
+    fleet.add(TASK)
+    fleet.finish()
+    assert last_status(RunDir(fleet.run_dir)).validation_step == 16
+    coordinator = fleet.start(TASK, steps=FOREVER, batch_size=6)
+    fleet.add(TASK)
+    fleet.wait_for_step(40)
+    coordinator.pause()
+    killed = shutil.copytree(fleet.run_dir, tmp_path / "killed")
+    for status in (coordinator.status(), last_status(RunDir(killed))):
+        assert status.step >= 40 and status.validation_step == 32
+        assert "\nat step 32: validation loss " in formatting.status(status)
+    assert RunDir(killed).last_validation(batch_size=1000).step == 0
 
 
 @pytest.mark.parametrize(

@@ -126,6 +126,7 @@ def dying():
 
 
 @pytest.mark.parametrize("eval_every", [20, None])
+@pytest.mark.long
 def test_it_outlives_the_death_of_its_only_worker(shell, fleet, eval_every):
     fleet.start(TASK, eval_every=eval_every, keep_best=eval_every and "closeness", **EXACT)
     shell.worker("dies", task=f"{__name__}:dying", micro_batch=4).ends(9)

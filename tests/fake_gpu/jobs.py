@@ -14,7 +14,7 @@ from torch import nn
 import swarm
 from swarm.trainer.local_steps import LocalTrainer
 from tests import hf, tasks
-from tests.harness import PATIENCE_S, Fleet, metrics, until
+from tests.harness import FOREVER, PATIENCE_S, Fleet, metrics, until
 from tests.processes import TINY_GPT
 
 # With these, it does not matter when commits arrive, and so a run can be repeated.
@@ -204,6 +204,22 @@ def own_loop(gpu):
         until(lambda: coordinator.status().state == "finished")
     report.parameters = sum(each.numel() for each in model.parameters())
     return _completed(report, gpu, warnings())
+
+
+def restarted(gpu, options):
+    """A stop that keeps the worker, and a restart with another rate. Returns also whether its model was kept."""
+    report, warnings, (task, _) = Report(), collect_warnings(), wide(layers=1)
+    with Fleet(Path("run")) as fleet:
+        fleet.start(task, steps=FOREVER, lr=1e-3, warmup_steps=0)
+        worker = fleet.add(task, "gamer", device=None, **options)
+        fleet.wait_for_step(16)
+        stopped, trainer = fleet.coordinator.stop(keep_workers=True), worker.worker._client.local
+        steps_before = trainer._steps_taken
+        fleet.start(task, steps=stopped.step + 40, lr=3e-4, warmup_steps=0, up_codec="topk:0.1:2")
+        summary = fleet.finish()
+        worker.result(PATIENCE_S)
+    is_kept = trainer._steps_taken >= steps_before + 36 and summary.snapshot_bytes == stopped.snapshot_bytes
+    return _completed(report, gpu, warnings()), is_kept
 
 
 def _completed(report, gpu, warnings):

@@ -69,6 +69,13 @@ def test_an_own_loop_learns_as_on_the_cpu_and_never_waits_between_exchanges(on, 
     assert found.peak < 2.4e6
 
 
+@pytest.mark.parametrize(("card", "options"), [(CUDA, {}), (CUDA, LEAN | OFFLOADED), (MPS, {})], ids=str)
+def test_a_worker_that_is_kept_over_a_restart_goes_on_with_the_model_on_its_gpu(on, card, options):
+    found, is_kept = on(card, jobs.restarted, options)
+    assert is_kept and not [each for each in found.warnings if "replica" in each or "codec" in each]
+    assert found.losses[-1] < 0.5 * found.losses[0]
+
+
 @pytest.mark.parametrize(
     ("card", "job", "options"),
     [

@@ -6,6 +6,7 @@ import shutil
 from tests.machines.guide import ROOT
 from tests.machines.machine import until
 from tests.machines.network import Link, allow_logins, forward, start_sshd
+from tests.machines.upnp import friends, routers
 
 
 def lan(network, reader):
@@ -144,4 +145,4 @@ def ssh(network, reader):
     reader.starts_worker(as_told=False)
 
 
-JOURNEYS = {each.__name__: each for each in (lan, router, tailscale, ssh)}
+JOURNEYS = {each.__name__: each for each in (lan, friends, routers, router, tailscale, ssh)}

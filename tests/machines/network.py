@@ -20,6 +20,7 @@ _TOOLS = {
     "curl": "curl",
     "ssh": "openssh-client",
     "sshd": "openssh-server",
+    "miniupnpd": "miniupnpd-nftables",
 }
 _TRIAL = """
 ip link add name switch type bridge
@@ -35,6 +36,39 @@ table ip home {
     chain own { type filter hook input priority 0; policy drop; }
     chain passing { type filter hook forward priority 0; iifname "wan" ct state new ct status ! dnat drop; }
 }
+"""
+# The chains that miniupnpd fills, and the way to it from inside.
+_UPNP_RULES = """
+table inet upnp {
+    chain forwarding { }
+    chain arriving { }
+    chain leaving { }
+    chain forward { type filter hook forward priority 0; }
+    chain prerouting { type nat hook prerouting priority -100; }
+    chain postrouting { type nat hook postrouting priority 100; }
+}
+flush table inet upnp
+add rule inet upnp forward jump forwarding
+add rule inet upnp prerouting jump arriving
+add rule inet upnp postrouting jump leaving
+add rule ip home own iifname "lan" accept
+"""
+_MINIUPNPD = """
+ext_ifname=wan
+listening_ip=lan
+enable_upnp=yes
+enable_natpmp=no
+secure_mode=yes
+uuid=00000000-0000-0000-0000-000000000001
+lease_file=/run/upnp.leases
+upnp_table_name=upnp
+upnp_nat_table_name=upnp
+upnp_forward_chain=forwarding
+upnp_nat_chain=arriving
+upnp_nat_postrouting_chain=leaving
+{more}
+allow 1024-65535 192.168.1.0/24 1024-65535
+deny 0-65535 0.0.0.0/0 0-65535
 """
 _SSHD = """
 HostKey {home}/.ssh/host
@@ -107,6 +141,22 @@ class Network(ExitStack):
 
 def forward(router, port, address):
     router.do(f"nft add rule ip home arriving iifname wan tcp dport {port} dnat to {address}")
+
+
+def start_upnp(router, more=""):
+    """As a router that has just booted, and so forwards nothing. `more` is for its configuration."""
+    (router.home / "upnp-rules").write_text(_UPNP_RULES)
+    (router.home / "miniupnpd.conf").write_text(_MINIUPNPD.format(more=more))
+    router.do("rm -f /run/upnp.leases; nft -f upnp-rules")
+    daemon = router.start("miniupnpd -d -f miniupnpd.conf -P /run/miniupnpd.pid")
+    daemon.reaches(lambda: router.do("ss -Hlun sport = :1900") and "HTTP listening" in daemon.output, "its sockets")
+    return daemon
+
+
+def upnp_leases(router):
+    """Each forwarded port's machine, and the Unix time at which its lease ends."""
+    rows = (line.split(":") for line in router.do("cat /run/upnp.leases 2>/dev/null || true").splitlines())
+    return {int(port): (host, int(ends_at)) for _, port, host, _, ends_at, *_ in rows}
 
 
 def allow_logins(server, address, clients):

@@ -36,7 +36,8 @@ class Reader:
         shutil.copy(ROOT / "docs/architecture.md", home / "my.txt")
         self._coordinator = process = self.types("swarm coordinator")
         self._run = home / re.search(r"--run-dir (\S+)", process.text)[1]
-        process.says(f"on a machine that reaches {reached_at}, with a copy of join.txt: ")
+        process.says(", with a copy of join.txt: ")
+        assert re.search(rf"on a machine that reaches {reached_at}, with a copy", process.output), process.output
         return process
 
     def copies_join_file(self, *names):
@@ -47,9 +48,9 @@ class Reader:
         """The command that the coordinator gives for `here`, or for a machine with `a copy`."""
         return re.search(rf"{where}.*: (swarm worker .*)", self._coordinator.output)[1]
 
-    def asks_doctor(self, link):
+    def asks_doctor(self, link, key=None):
         output = self.types("swarm doctor").ends()
-        assert (self._run / "join.txt").read_text().strip()[-40:] not in output, "the doctor printed the key"
+        assert (key or (self._run / "join.txt").read_text().strip())[-40:] not in output, "the doctor printed the key"
         print("".join(f"        {line}\n" for line in output.splitlines()[-5:-2]), end="")
         for direction, shaped in zip(("down", "up"), link, strict=True):
             number, prefix = re.search(rf"([\d.]+) (\w?)bit/s {direction}", output).groups()

@@ -19,7 +19,8 @@ GUIDES = [page for page in pages.PAGES if page not in (*CHECKED_ELSEWHERE, *ON_T
 
 
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("page", [pytest.param(p, marks=[pytest.mark.long] * (p != "README.md")) for p in GUIDES])
+@pytest.mark.long
+@pytest.mark.parametrize("page", GUIDES)
 def test_its_commands_run(page, shell):
     Reader(shell).follow(page)
 

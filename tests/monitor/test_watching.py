@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import re
 import socket
 import sys
 import threading
@@ -17,8 +18,9 @@ import swarm
 from swarm.cli.parser import build_parser
 from swarm.config import DASHBOARD
 from swarm.events import before_any_commit
-from swarm.monitor import dashboard, formatting, progress, records
+from swarm.monitor import dashboard, formatting, progress, prometheus, series, tensorboard
 from swarm.storage.files import JsonLines
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import RunDir
 from tests import tasks
 from tests.coordinator.core.test_scheduler import DELTA, GRADIENT, start
@@ -65,10 +67,15 @@ def test_metrics_and_the_pages_data_are_the_runs(fleet):
     assert found["swarm_worker_samples_total", "one"] == status.samples
     assert found["swarm_worker_loss", "one"] == status.worker("one").loss > 0
     text = get(address, "/_run.json")[1]
-    data, last = json.loads(text), metrics(fleet.run_dir)[-1]
-    assert (data["steps"][-1], data["dense_bytes"][-1]) == (status.step, last["dense_bytes"])
-    assert status.bytes_saved_ratio == pytest.approx(last["dense_bytes"] / data["bytes"][-1])
+    charts, last = json.loads(text)["charts"], metrics(fleet.run_dir)[-1]
+    assert (charts["loss"]["steps"][-1], charts["dense_bytes"]["values"][-1]) == (status.step, last["dense_bytes"])
+    assert status.bytes_saved_ratio == pytest.approx(last["dense_bytes"] / charts["bytes"]["values"][-1])
     assert fleet.coordinator.join_string[-20:] not in text
+
+
+def test_the_page_gives_the_way_round_a_router_for_a_worker_on_this_machine(fleet):
+    commands = json.loads(get(served(fleet, advertise="home.example:7000"), "/_run.json")[1])["commands"]
+    assert f"join.txt --connect 127.0.0.1:{RunDir(fleet.run_dir).access().port} " in commands["join"]
 
 
 def test_the_page_gives_nothing_but_its_own_files_to_its_own_name(fleet):
@@ -111,44 +118,6 @@ def test_a_taken_port_is_an_error_unless_it_was_not_asked_for(tmp_path, monkeypa
     assert swarm.Config(dashboard=True).dashboard == DASHBOARD
 
 
-def test_a_long_run_is_downsampled_to_means_and_a_rewound_one_read_again(tmp_path):
-    run, first = RunDir(tmp_path), before_any_commit(0.1)
-
-    def write(versions, loss):
-        for n in versions:
-            JsonLines(run.metrics_file).append(
-                msgspec.structs.replace(first, version=n, step=n, loss=loss(n), samples=6 * n, seconds=n / 2)
-            )
-
-    followed = dashboard.Series(run)
-    assert followed.read()["steps"] == followed.read()["samples_per_s"] == []
-    for begin in range(1, 3001, 500):
-        write(range(begin, begin + 500), float)
-        found = followed.read()
-    assert found == dashboard.Series(run).read()
-    assert found["steps"] == list(range(4, 3001, 4))
-    assert found["loss"] == [step - 1.5 for step in found["steps"]]
-    assert set(found["samples_per_s"][1:]) == {12}
-    JsonLines(run.metrics_file).rewind(2990)
-    write(range(2991, 3101), lambda n: None)
-    with run.metrics_file.open("ab") as file:
-        file.write(b'not a line\n{"version": 31')
-    assert followed.read() == dashboard.Series(run).read()
-    assert (followed.read()["steps"][-1], followed.read()["loss"][-1]) == (3100, None)
-
-
-def test_the_timeline_goes_on_over_a_resume_and_an_incomplete_line(fleet):
-    fleet.train(TASK, 1, steps=8)
-    with RunDir(fleet.run_dir).events_file.open("ab") as file:
-        file.write(b'{"version": 2, "st')
-    fleet.train(TASK, 1, steps=12)
-    events = dashboard.Series(RunDir(fleet.run_dir)).read()["events"]
-    assert [(each.kind, each.step, each.name) for each in events] == [
-        *(("start", 0, ""), ("join", 0, "w0"), ("checkpoint", 8, "")),
-        *(("start", 8, ""), ("join", 8, "w0"), ("checkpoint", 12, "")),
-    ]
-
-
 def test_tensorboard_reads_every_round_of_a_resumed_run(fleet):
     validations = []
     for steps in (8, 16):
@@ -171,7 +140,8 @@ def test_a_tasks_metrics_are_in_the_pages_data_prometheus_and_tensorboard(fleet)
     assert validated.wait(PATIENCE_S)
     found = samples(get(address, "/metrics")[1])
     assert (found["swarm_metric", ODD], found["swarm_metric", "loss"]) == (0.5, 7)
-    assert dict(json.loads(get(address, "/_run.json")[1])["metrics"])[ODD][0][1] == 0.5
+    name, source, points = json.loads(get(address, "/_run.json")[1])["charts"]["metrics"][0]
+    assert (name, source, points["values"][0]) == (ODD, "validation", 0.5)
     coordinator.stop()
     read = EventAccumulator(str(fleet.run_dir / "tensorboard")).Reload()
     assert {each.value for each in read.Scalars(f"validation/{ODD}")} == {0.5}
@@ -182,22 +152,23 @@ def test_logged_metrics_come_in_some_rounds_and_an_unknown_rate_or_loss_is_left_
     run, first = RunDir(fleet.run_dir), before_any_commit(0.0)
     run.status_file.unlink()  # as after a kill
     long_names = {f"{number:02}" + "\N{HONEYBEE}" * 62: 1.0 for number in range(31)}
-    writer = records.TensorBoardWriter(run, first)
+    writer = tensorboard.TensorBoardWriter(run, first)
     for n in range(1, 1001):
         logged = {"often": n} | ({ODD: -n} if n % 333 == 0 else long_names if n == 1000 else {})
-        event = msgspec.structs.replace(first, version=n, step=n, metrics=logged)
+        event = msgspec.structs.replace(first, version=n, step=n, samples=12 * n, metrics=logged)
         JsonLines(run.metrics_file).append(event)
         if n > 995:
             writer(event)
     writer.close()
-    curves = dict(dashboard.Series(run).read()["metrics"])
+    charts = series.Series(run, batch_size=12).read()
+    curves = {name: list(zip(points.steps, points.values, strict=True)) for name, _, points in charts.metrics}
     assert curves[ODD] == [(333, -333), (666, -666), (999, -999)]
     assert curves["often"] == [(step, step - 3.5) for step in range(8, 1001, 8)]
-    status = run.last_status()
+    status = last_status(run)
     assert status.metrics == {"often": 1000, ODD: -999} | long_names
     state, results, *_ = formatting.status(status).splitlines()
     assert state == "failed: step 1000 of 60, version 1000, 0 samples/s" and f"often 1000, {ODD} -999" in results
-    found = samples(dashboard.exposition(status).decode())
+    found = samples(prometheus.exposition(status).decode())
     assert found["swarm_metric", ODD] == -999 and not {("swarm_loss",), ("swarm_learning_rate",)} & found.keys()
     read = EventAccumulator(str(run.tensorboard)).Reload()
     assert [(each.step, each.value) for each in read.Scalars(f"training/{ODD}")] == [(999, -999)]
@@ -221,14 +192,14 @@ def test_the_terminal_has_a_row_for_each_worker_and_takes_no_markup(fleet, capsy
         "waiting_for": f"{ODD} (overdue, 9 s)",
         "warnings": (ODD,),
     }
-    status = replace(status, state="running", workers=workers, **changes)
+    status = replace(status, state="running", workers=workers, samples=120, **changes)
     console = Console(width=100, record=True)
     console.print(progress.render(status, max_workers=2))
     lines = console.export_text().splitlines()
-    assert lines[1].endswith("2 workers  512x fewer bytes  1:06:40 left")
+    assert lines[1].endswith("2 workers  1:06:40 left  512x fewer bytes than dense fp32")
     assert [line.split()[:5:4] for line in lines[3:5]] == [["one", "25%"], [ODD, "25%"]]
     assert lines[5:] == ["and 1 more", f"waiting for {ODD} (overdue, 9 s)", f"warning: {ODD}"]
-    assert samples(dashboard.exposition(status).decode())["swarm_worker_samples_total", ODD] == 30
+    assert samples(prometheus.exposition(status).decode())["swarm_worker_samples_total", ODD] == 30
 
     capsys.readouterr()
     with progress.ProgressView() as view:
@@ -245,7 +216,7 @@ def test_the_time_left_follows_from_the_speed(fleet):
     assert fleet.coordinator.status().remaining_s is None
     fleet.add(TASK)
     fleet.wait_for_step(20)
-    status = fleet.coordinator.status()
+    status = until(lambda: (status := fleet.coordinator.status()).remaining_s and status)
     assert status.remaining_s == pytest.approx((FOREVER * 12 - status.samples) / status.samples_per_s)
 
 
@@ -278,3 +249,22 @@ def test_a_worker_that_is_too_slow_for_a_share_is_named():
         world.run(0.05)
         seen.update(text.partition("rounds: ")[2] for text in world.coordinator.core.warnings())
     assert "it is too slow to get a share" in seen
+
+
+@pytest.mark.parametrize("rules", [DELTA, GRADIENT], ids=["delta", "gradient"])
+def test_a_round_waits_for_nobody_until_somebody_is_overdue(rules):
+    world, rounds = start(rules, 0.02, 0.03, start_workers=2), set()
+    while not world.ended:
+        world.run(0.05)
+        if (core := world.coordinator.core).has_begun:
+            rounds.add(core.commit_log.version)
+            assert core.waiting_for(world.now) is None
+    assert len(rounds) > 5
+    world = start(rules, 0.002)
+    world.run(1)
+    world.freeze(world.machines[0], 1000)
+    seen = set()
+    for _ in range(100):
+        world.run(0.1)
+        seen.add(re.sub(r"\d+", "N", world.coordinator.core.waiting_for(world.now) or ""))
+    assert "wN (overdue, N s)" in seen

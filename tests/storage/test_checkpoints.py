@@ -13,6 +13,7 @@ import swarm
 from swarm.recipes.task_recipe import stored_weights
 from swarm.storage import checkpoints, tensors
 from swarm.storage.journal import Journal
+from swarm.storage.last_status import last_status
 from swarm.storage.run_dir import RunDir
 from swarm.storage.weights import read_weights
 from tests import reference, tasks
@@ -96,7 +97,7 @@ def test_a_save_elsewhere_replaces_only_a_checkpoint_of_its_own_run(fleet, tmp_p
 def test_the_status_of_a_killed_run_has_its_settings(fleet):
     fleet.train(tasks.regression(), workers=1, steps=7, local_steps=7)
     (fleet.run_dir / "status.json").unlink()
-    status = RunDir(fleet.run_dir).last_status()
+    status = last_status(RunDir(fleet.run_dir))
     assert (status.state, status.step, status.local_steps) == ("failed", 7, 7)
 
 
@@ -283,6 +284,7 @@ def test_a_resume_with_another_recipe_is_refused_with_the_reason(fleet, task, se
     assert (fleet.run_dir / "summary.json").exists()
 
 
+@pytest.mark.long
 def test_a_second_coordinator_on_one_run_directory_refuses(fleet, shell):
     fleet.start(tasks.regression())
     assert "another coordinator is running" in shell.coordinator().ends(2)

@@ -161,6 +161,10 @@ class Followers:
                 self.on_message(peer, m.Sync(b""), now)
             self._out.append(Send(peer, m.Ended(reason, failed, self._log.version)))
 
+    def dismiss_all(self, message: m.Message) -> None:
+        for peer in list(self._by_peer):
+            self._dismiss(peer, message)
+
     def _dismiss(self, peer: int, message: m.Message) -> None:
         self.forget(peer)
         self._out.append(Dismiss(peer, message))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from swarm.bus.messages import Commit, Contribution, Message, Payload, Stamp
+from swarm.bus.messages import SHARED, Commit, Contribution, Message, Payload, Stamp
 from swarm.coordinator.core.ledger import Positions
-from swarm.events import JoinEvent, LeaveEvent
+from swarm.events import Departure, JoinEvent, LeaveEvent
 
 Sketch = NDArray[np.float32]  # a short vector with the direction of a contribution
 
@@ -15,6 +15,7 @@ Sketch = NDArray[np.float32]  # a short vector with the direction of a contribut
 class MessageArrived(NamedTuple):
     peer: int
     message: Message
+    invitation: str = SHARED  # the name of the peer's key
 
 
 class ContributionArrived(NamedTuple):
@@ -49,6 +50,12 @@ class KickAsked(NamedTuple):
     name: str
 
 
+class InvitationsSet(NamedTuple):
+    invited: frozenset[str]  # the people who have a key of their own
+    shared_serial: int  # as in `Keys`
+    revoked: str | None = None  # the invitation whose workers are to go
+
+
 class ValidationAsked(NamedTuple):
     """The workers are to validate the current version."""
 
@@ -60,6 +67,11 @@ class ValidationAsked(NamedTuple):
 class RunEnded(NamedTuple):
     reason: str
     failed: bool = False
+    keep_workers: bool = False  # they are paused, and at SocketClosing told to dial again
+
+
+class SocketClosing(NamedTuple):
+    """The last event, some time after RunEnded."""
 
 
 class TimePassed(NamedTuple):
@@ -73,8 +85,10 @@ Event = (
     | RoundCommitted
     | PauseSet
     | KickAsked
+    | InvitationsSet
     | ValidationAsked
     | RunEnded
+    | SocketClosing
     | TimePassed
 )
 
@@ -134,6 +148,8 @@ class CloseRound(NamedTuple):
     worker_count: int
     lag: float = 0.0  # the fraction of the round's training that was done before its workers had the previous commit
     worker_steps: int | None = None  # with own loops: their optimizer steps, summed
+    names: tuple[str, ...] = ()  # of the contributors, whose totals include this round already
+    invitations: tuple[str, ...] = ()  # by which they came. A name may have passed to another invitation since
 
 
 class ValidationDone(NamedTuple):
@@ -144,6 +160,14 @@ class ValidationDone(NamedTuple):
     metrics: dict[str, tuple[float, float]]  # sums and counts
     quantize: str
     fault: str | None = None  # if no worker could score some of the samples
+
+
+class JoinFailed(NamedTuple):
+    """For the timeline. Callbacks get no LeaveEvent, since they have had no JoinEvent."""
+
+    name: str
+    reason: str
+    departure: Departure
 
 
 class EndRun(NamedTuple):
@@ -163,5 +187,6 @@ Action = (
     | ValidationDone
     | EndRun
     | JoinEvent
+    | JoinFailed
     | LeaveEvent
 )

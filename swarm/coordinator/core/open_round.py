@@ -105,6 +105,7 @@ class OpenRound:
             return False
         for record in self.accepted:
             record.worker.exchanges.waited_s = now - record.arrived_at
+        self._roster.credit_round((each.worker.name, each.invitation, each.work.samples) for each in self.accepted)
         self._out.append(self._summary())
         return True
 
@@ -115,8 +116,6 @@ class OpenRound:
         self._roster.rounds += 1
         for record in self.accepted:
             worker = self._roster.named(record.worker.name) or record.worker  # it may have been forgotten, and be back
-            worker.totals.samples += record.work.samples
-            worker.totals.contributions += 1
             worker.connection.last_round, worker.connection.refused_in_a_row = self._roster.rounds, 0
             worker.verdict = Verdict(record.lease.id, "committed", version, start_over=record.is_extreme)
             if record.lease in worker.leases:
@@ -157,6 +156,8 @@ class OpenRound:
             worker_count=len(self._roster.caught_up()),
             lag=statistics.fmean([record.lag for record in self.accepted], weights) if total else 0.0,
             worker_steps=steps if self._rules.own_loop else None,
+            names=tuple(dict.fromkeys(record.worker.name for record in self.accepted)),
+            invitations=tuple(dict.fromkeys(record.invitation for record in self.accepted)),
         )
 
     def _fraction_of_round(self, record: ContributionRecord) -> float:
@@ -183,6 +184,7 @@ class OpenRound:
             record.worker.leases.remove(record.lease)
         for later in record.worker.leases:  # the worker was only late, so its expired leases hold again
             self._ledger.renew(later)
+        record.invitation = record.worker.invitation
         self.accepted.append(record)
         if self._outliers.has_history:
             self._measure(record)

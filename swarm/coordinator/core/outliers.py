@@ -65,6 +65,7 @@ class ContributionRecord:
     direction: Sketch | None  # of length 1
     arrived_at: float
     # Set by OpenRound.
+    invitation: str = ""  # of its worker, when it was accepted
     update: object = None  # the payload, from when it is accepted until it is merged
     lag: float = 0.0
     weight: float | None = None  # once it is merged

@@ -20,7 +20,7 @@ from swarm.coordinator.core.rules import Rules
 from swarm.coordinator.core.scheduler import LeaseScheduler
 from swarm.coordinator.core.suspects import MAX_FAILURES
 from swarm.coordinator.core.validation import WorkerValidation
-from swarm.events import JoinEvent, LeaveEvent
+from swarm.events import Departure, JoinEvent, LeaveEvent
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class CoordinatorStateMachine:
         self._scheduler = LeaseScheduler(rules, self.ledger, self.roster, incarnation, self._out)
         self._round = OpenRound(rules, self.ledger, self.roster, self._scheduler, self._out)
         self.validation = WorkerValidation(self.roster, self._scheduler.ids, self._out)
-        self.paused = self.has_begun = False
+        self.paused = self.has_begun = self.keeps_workers = False
         self._over = False  # nothing more is assigned or committed
         self._shutdown: m.Shutdown | None = None
 
@@ -56,29 +56,39 @@ class CoordinatorStateMachine:
                 self._round.on_contribution(worker, event, now)
                 if self._rules.own_loop:  # if this worker is alone, no commit would come to remove it
                     self._remove_if_broken(worker, now)
+            case e.MessageArrived(peer, m.Hello() as hello, invitation) if not self.roster.at(peer):
+                self._on_hello(peer, hello, invitation, now)
             case e.MessageArrived(peer, message) | e.ContributionArrived(peer, message):
                 self._on_message(peer, message, now)
             case e.PeerLost(peer, reason):
                 self.followers.forget(peer)
                 if worker := self.roster.at(peer):
-                    self._on_disconnect(worker, reason, now)
+                    self._on_disconnect(worker, "lost", reason, now)
             case e.RoundCommitted(commit, payload):
                 self._on_commit(commit, payload, now)
             case e.PauseSet(paused) if paused != self.paused:
                 self._set_paused(paused, now)
             case e.KickAsked(name) if (worker := self.roster.named(name)) and worker.peer is not None:
                 self._remove(worker, m.Refusal("kicked", "the run's owner removed this worker"), now)
+            case e.InvitationsSet(invited, shared_serial, revoked):
+                self.roster.set_keys(invited, shared_serial)
+                for worker in self.roster.connected():
+                    if worker.invitation == revoked:
+                        self._remove(worker, m.REVOKED, now)
             case e.ValidationAsked(is_last=is_last) if not self._shutdown:
                 self._over |= is_last
                 if not self.validation.is_open:
                     self.validation.open(event, self.commit_log.version)
                     self._announce_pause(now)
-            case e.RunEnded(reason, failed):
+            case e.RunEnded(reason, failed, keep_workers):
                 self.validation.close()
-                self._over, self._shutdown = True, m.Shutdown(reason, failed)
+                self._over, self._shutdown, self.keeps_workers = True, m.Shutdown(reason, failed), keep_workers
                 for worker in self.roster.connected():
                     self._send_end(worker)
-                self.followers.on_end(reason, failed, now)
+                if not keep_workers:
+                    self.followers.on_end(reason, failed, now)
+            case e.SocketClosing():
+                self._on_closing(now)
             case e.TimePassed():
                 self.commit_log.expire_pin(any(each.state == "pending" for each in self.roster.connected()), now)
                 if not self._is_held:
@@ -109,9 +119,24 @@ class CoordinatorStateMachine:
         return self.paused or self.validation.is_open
 
     @property
+    def is_training(self) -> bool:
+        return not (self._over or self._is_held or self.short_of_workers)
+
+    @property
+    def is_stalled(self) -> bool:
+        """Every worker that trains is overdue."""
+        return all(worker.leases.is_stalled for worker in self.roster.trusted())
+
+    @property
     def sends_final_weights(self) -> bool:
         """Own loops end with the run's final weights, since their scripts go on to evaluate or save the model."""
-        return self._rules.own_loop and self._shutdown is not None and not self._shutdown.failed
+        has_ended_well = self._shutdown is not None and not self._shutdown.failed
+        return self._rules.own_loop and has_ended_well and not self.keeps_workers
+
+    @property
+    def kept_workers_lag(self) -> bool:
+        """Whether any of them lacks the last commit, for want of which it would need a snapshot after the restart."""
+        return any(worker.connection.applied < self.commit_log.version for worker in self.roster.caught_up())
 
     @property
     def round_steps(self) -> int:
@@ -126,7 +151,7 @@ class CoordinatorStateMachine:
         return max(self._rules.min_workers, 0 if self.has_begun else self._rules.start_workers)
 
     def waiting_for(self, now: float) -> str | None:
-        """What holds the round up, for the status."""
+        """What holds the run up, for the status. Nothing does in a round whose workers are on time."""
         if self.validation.is_open and not self.paused:
             return self.validation.progress()
         if self._over or self.paused:
@@ -137,13 +162,10 @@ class CoordinatorStateMachine:
             return f"workers: {present} of {self._workers_needed} here" + (f", {joining} joining" if joining else "")
         if not (trusted := self.roster.trusted()):
             return "a worker that is not quarantined"
-        late = self._round.awaited() or [worker for worker in trusted if worker.leases.is_stalled]
-        names = [
-            f"{each.name} ({'overdue' if each.leases.is_stalled else 'working'}, {now - each.leases.busy_since:.0f} s)"
-            for each in sorted(late, key=lambda worker: worker.leases.busy_since)
-        ]
-        answered = len(self._round.accepted)
-        return f"{', '.join(_shortened(names, '{} more'))}; {answered} of {answered + len(late)} in" if late else None
+        awaited = self._round.awaited() or [worker for worker in trusted if worker.leases.is_stalled]
+        late = sorted((each for each in awaited if each.leases.is_stalled), key=lambda each: each.leases.busy_since)
+        names = [f"{each.name} (overdue, {now - each.leases.busy_since:.0f} s)" for each in late]
+        return ", ".join(_shortened(names, "{} more")) or None
 
     def warnings(self) -> tuple[str, ...]:
         workers = [] if self._over else sorted(self.roster.connected(), key=lambda worker: not worker.trust.flagged)
@@ -154,10 +176,8 @@ class CoordinatorStateMachine:
     def _on_message(self, peer: int, message: m.Message, now: float) -> None:
         worker = self.roster.at(peer)
         match message:
-            case m.Hello() if worker is None:
-                self._on_hello(peer, message, now)
             case m.Follow() if worker is None and self._shutdown:
-                self._out.append(e.Dismiss(peer, self._shutdown))
+                self._out.append(e.Dismiss(peer, m.RESTARTING if self.keeps_workers else self._shutdown))
             case m.Follow() if worker is None:
                 self.followers.admit(peer)
             case m.Fetch(file, offset, size) if worker:
@@ -187,8 +207,12 @@ class CoordinatorStateMachine:
                     log.info("refused connection %d: %s", peer, refusal.reason)
                     self._out.append(e.Dismiss(peer, refusal))
 
-    def _on_hello(self, peer: int, hello: m.Hello, now: float) -> None:
-        if refusal := (None if self.sends_final_weights else self._shutdown) or self.roster.refusal_for(hello):
+    def _on_hello(self, peer: int, hello: m.Hello, invitation: str, now: float) -> None:
+        if self._is_kept(invitation):
+            self._out.append(e.Dismiss(peer, m.RESTARTING))
+            return
+        ended = None if self.sends_final_weights else self._shutdown
+        if refusal := ended or self.roster.refusal_for(hello, invitation):
             log.info("refused %r: %s", hello.name[: m.MAX_NAME], refusal.reason)
             self._out.append(e.Dismiss(peer, refusal))
             return
@@ -198,13 +222,20 @@ class CoordinatorStateMachine:
                 self._drop(known, "it connected again", now)
             else:
                 self._remove(known, m.Refusal("replaced", f"another worker took over the name {hello.name}"), now)
-        self.roster.connect(peer, hello, now)
+        self.roster.connect(peer, hello, invitation, now)
         self._out.append(e.SendWelcome(peer, hello.name))
         if self._shutdown:
             self._send_end(self.roster.by_peer[peer])
 
+    def _is_kept(self, invitation: str) -> bool:
+        """The owner's workers are those of `swarm train`, which end with it."""
+        return self.keeps_workers and invitation != m.OWNER
+
     def _send_end(self, worker: WorkerRecord) -> None:
         assert self._shutdown and worker.peer is not None
+        if self._is_kept(worker.invitation):
+            self._out += worker.send(m.Pause())
+            return
         if not self.sends_final_weights:
             self._out.append(e.Send(worker.peer, self._shutdown))
             return
@@ -212,6 +243,14 @@ class CoordinatorStateMachine:
             self._out.append(e.SendFile(worker.peer, self._rules.frozen_file, 0))
         ended = m.Ended(self._shutdown.reason, False, self.commit_log.version, not self.ledger.remaining)
         self._out += [e.SendFinalWeights(worker.peer), e.Send(worker.peer, ended)]
+
+    def _on_closing(self, now: float) -> None:
+        if self.keeps_workers:
+            self.followers.dismiss_all(m.RESTARTING)
+        for peer, worker in list(self.roster.by_peer.items()):
+            is_kept = self._is_kept(worker.invitation)
+            self._out.append(e.Dismiss(peer, m.RESTARTING if is_kept else self._shutdown or m.Shutdown("goodbye")))
+            self._on_disconnect(worker, "away" if is_kept else "left", "the run is over", now)
 
     def _on_sync(self, peer: int, worker: WorkerRecord, sync: m.Sync, now: float) -> None:
         if sync.model != self._rules.model_digest:
@@ -233,7 +272,7 @@ class CoordinatorStateMachine:
         else:
             self._scheduler.close_all(worker)
         self._out += self.commit_log.catch_up(peer, worker.name, sync, now)
-        self._out.append(e.Send(peer, m.Pause() if self._is_held else m.Resume()))
+        self._out.append(e.Send(peer, m.Pause() if self._is_held or self.keeps_workers else m.Resume()))
 
     def _resume_work(self, peer: int, worker: WorkerRecord, sync: m.Sync) -> None:
         self._scheduler.close_all(worker, sync.leases if sync.unanswered is None else (sync.unanswered, *sync.leases))
@@ -243,6 +282,7 @@ class CoordinatorStateMachine:
             self._out.append(e.Send(peer, self._round.verdict(worker, sync.unanswered)))
 
     def _on_applied(self, worker: WorkerRecord, applied: m.Applied, now: float) -> None:
+        worker.connection.applied = applied.version
         if applied.exchange_s is not None:
             worker.exchanges.observe(applied.exchange_s)
         if not self.commit_log.is_caught_up(applied.version, now, worker.round_trip_s):
@@ -261,7 +301,7 @@ class CoordinatorStateMachine:
     def _on_leave(self, worker: WorkerRecord, leave: m.Leave, now: float) -> None:
         had_joined = worker.state != "pending"
         self._scheduler.close_all(worker)
-        self._on_disconnect(worker, leave.reason, now)
+        self._on_disconnect(worker, "failed" if leave.failed else "left", leave.reason, now)
         if self._over and not self.validation.is_open:
             return
         if not had_joined:
@@ -313,7 +353,7 @@ class CoordinatorStateMachine:
         """Close a worker's connection. It may reconnect, and go on with its leases."""
         assert worker.peer is not None
         self._out.append(e.Dismiss(worker.peer, m.Refusal("dropped", reason)))
-        self._on_disconnect(worker, reason, now)
+        self._on_disconnect(worker, "lost", reason, now)
 
     def _remove(self, worker: WorkerRecord, refusal: m.Refusal, now: float) -> None:
         """Remove a worker's process from the run for good."""
@@ -322,19 +362,24 @@ class CoordinatorStateMachine:
         self._out.append(e.Dismiss(worker.peer, refusal))
         self.roster.ban(worker, refusal)
         self._scheduler.close_all(worker)
-        self._on_disconnect(worker, refusal.reason, now)
+        self._on_disconnect(worker, "removed", refusal.reason, now)
 
-    def _on_disconnect(self, worker: WorkerRecord, reason: str, now: float) -> None:
-        had_joined = worker.state != "pending"
+    def _on_disconnect(self, worker: WorkerRecord, departure: Departure, reason: str, now: float) -> None:
+        had_joined, is_over = worker.state != "pending", self._over and not self.validation.is_open
+        if is_over and departure in ("left", "lost") and not self._is_kept(worker.invitation):
+            departure = "left" if self._shutdown and self._shutdown.failed else "done"
         self._scheduler.expire(worker)
         self.validation.forget(worker)
-        self.roster.disconnect(worker, now)
-        if self._over and not self.validation.is_open:  # the last status lists every worker that was there at the end
+        self.roster.disconnect(worker, departure, now)
+        if is_over:  # the last status lists every worker that was there at the end
             return
         if forgotten := self.roster.forget_one():
             self._scheduler.close_all(forgotten)
         if had_joined:
-            self._out.append(LeaveEvent(name=worker.name, reason=reason, worker_count=len(self.roster.caught_up())))
+            count = len(self.roster.caught_up())
+            self._out.append(LeaveEvent(name=worker.name, reason=reason, worker_count=count, departure=departure))
+        else:
+            self._out.append(e.JoinFailed(worker.name, reason, departure))
 
 
 def _shortened(items: list[str], rest: str) -> list[str]:
