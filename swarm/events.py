@@ -186,6 +186,16 @@ def before_any_commit(lr: float) -> CommitEvent:
     return CommitEvent(**fields)
 
 
+def exchanged_bytes(run: CommitEvent | Summary) -> int:
+    """In both directions, not counting snapshots."""
+    return run.bytes_up + run.bytes_down - run.snapshot_bytes
+
+
+def training_seconds(before: CommitEvent, after: CommitEvent) -> float:
+    """The time between two commits, less that in which the run was idle."""
+    return after.seconds - before.seconds - (after.idle_seconds - before.idle_seconds)
+
+
 def _bytes_saved_ratio(run: CommitEvent | Summary) -> float:
     """How many times fewer bytes the run exchanged than dense fp32 training would have, not counting snapshots."""
-    return run.dense_bytes / max(1, run.bytes_up + run.bytes_down - run.snapshot_bytes)
+    return run.dense_bytes / max(1, exchanged_bytes(run))

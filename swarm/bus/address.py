@@ -50,11 +50,16 @@ class Address(NamedTuple):
         """What this machine dials to reach a socket that is bound to this address."""
         return self._replace(host="::1" if self.is_ipv6 else "127.0.0.1") if self.is_wildcard else self
 
+    def source_host(self) -> str:
+        """This machine's address on the route to this numeric address. Connecting a UDP socket sends nothing."""
+        with socket.socket(socket.AF_INET6 if self.is_ipv6 else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect(self)
+            return str(probe.getsockname()[0])
+
     def has_route(self) -> bool:
-        """Whether this machine has a route to this numeric address. Connecting a UDP socket sends nothing."""
+        """Whether this machine has a route to this numeric address."""
         try:
-            with socket.socket(socket.AF_INET6 if self.is_ipv6 else socket.AF_INET, socket.SOCK_DGRAM) as probe:
-                probe.connect(self)
+            self.source_host()
         except OSError as error:
             return error.errno not in _NO_ROUTE
         return True

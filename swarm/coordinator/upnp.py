@@ -7,7 +7,6 @@ since a router that restarts forgets it, and may come back with another public a
 import asyncio
 import ipaddress
 import logging
-import socket
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +25,7 @@ LEASE_S = 1200
 RENEW_S = 120.0
 _SEARCHES, _SEARCH_S = 3, 1  # a search is a single datagram, which Wi-Fi may drop. A router answers within that time
 _REQUEST_S = 5
+_SSDP_PORT = 1900
 _GATEWAY = "urn:schemas-upnp-org:device:InternetGatewayDevice:1"  # those of version 2 answer to it too
 _CONNECTIONS = (":WANIPConnection:", ":WANPPPConnection:")
 _CONFLICT, _ONLY_PERMANENT_LEASES = 718, 725  # error codes of AddPortMapping
@@ -149,9 +149,10 @@ class PortMapping:
         return str(host)
 
     async def _add(self, service: Any, router: str, lease_s: int) -> None:
+        own_host = Address(router, _SSDP_PORT).source_host() if self._bound.is_wildcard else self._bound.host
         await service.action("AddPortMapping").async_call(
             **self._rule,
-            NewInternalClient=_own_host_toward(router) if self._bound.is_wildcard else self._bound.host,
+            NewInternalClient=own_host,
             NewInternalPort=self._bound.port,
             NewEnabled=True,
             NewPortMappingDescription="swarm",
@@ -187,12 +188,6 @@ def _check_public(host: str, router: str) -> None:
     if not address.is_global:
         cause = f"the router's own address, {host}, is private, so it is behind another router or a carrier's NAT"
         raise RouterError(cause, f"If that router is yours, put it in bridge mode. {way_out}")
-
-
-def _own_host_toward(router: str) -> str:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((router, 1900))  # which sends nothing
-        return str(probe.getsockname()[0])
 
 
 def _describe(error: Exception) -> str:

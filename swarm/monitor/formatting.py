@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 
 from swarm.bus.messages import OWNER, SHARED
-from swarm.events import InvitationStatus, Status, Summary, WorkerStatus
+from swarm.events import InvitationStatus, Status, Summary, WorkerStatus, exchanged_bytes
 
 WORKERS_KEPT = (
     "the workers keep dialling, by default for an hour, and a restart finds them; only those of swarm train have exited"
@@ -117,10 +117,9 @@ def summary(run: Summary) -> str:
     if run.validation_loss is None and run.metrics:  # they are from some earlier step
         lines.append(f"the latest metrics were {', '.join(named(run.metrics))}")
     if run.dense_bytes:
-        exchanged = run.bytes_up + run.bytes_down - run.snapshot_bytes
         saved = saving(run.bytes_saved_ratio).removesuffix(" than dense fp32")
         lines.append(
-            f"exchanged {size(exchanged)} where dense fp32 takes {size(run.dense_bytes)}: "
+            f"exchanged {size(exchanged_bytes(run))} where dense fp32 takes {size(run.dense_bytes)}: "
             f"{saved} (and {size(run.snapshot_bytes)} of snapshots)"
         )
     return "\n".join(lines)

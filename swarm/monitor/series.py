@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from swarm.events import CommitEvent
+from swarm.events import CommitEvent, exchanged_bytes, training_seconds
 from swarm.monitor.timeline import TimelineEntry
 from swarm.storage.run_dir import RunDir, ValidationLine
 
@@ -130,9 +130,9 @@ class Series:
         before, self._last_commit = self._last_commit, commit
         if commit.loss is not None:
             self._loss.add(step, commit.loss)
-        if before and (seconds := commit.seconds - before.seconds - (commit.idle_seconds - before.idle_seconds)) > 0:
+        if before and (seconds := training_seconds(before, commit)) > 0:
             self._speed.add(step, commit.samples - before.samples, weight=seconds)
-        self._bytes.add(step, _exchanged(commit) - (_exchanged(before) if before else 0))
+        self._bytes.add(step, exchanged_bytes(commit) - (exchanged_bytes(before) if before else 0))
         self._dense_bytes.add(step, commit.dense_bytes - (before.dense_bytes if before else 0))
         _add_metrics(self._logged, step, commit.metrics)
 
@@ -149,10 +149,6 @@ class Series:
     def _forget_events(self) -> None:
         self._timeline: deque[TimelineEntry] = deque(maxlen=_TIMELINE_ENTRIES)
         self._last_checkpoint = None
-
-
-def _exchanged(commit: CommitEvent) -> int:
-    return commit.bytes_up + commit.bytes_down - commit.snapshot_bytes
 
 
 def _add_metrics(curves: dict[str, "_Curve"], step: int, metrics: dict[str, float]) -> None:

@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from swarm import packages
-from swarm.events import CommitEvent, Event, ValidationEvent
+from swarm.events import CommitEvent, Event, ValidationEvent, training_seconds
 from swarm.storage.run_dir import RunDir
 
 _FLUSH_S = 10
@@ -25,7 +25,7 @@ class TensorBoardWriter:
         scalars: dict[str, float | None]
         if isinstance(event, CommitEvent):
             last, self._last = self._last, event
-            seconds = event.seconds - last.seconds - (event.idle_seconds - last.idle_seconds)
+            seconds = training_seconds(last, event)
             scalars = {
                 "loss/training": event.loss,
                 "learning_rate": event.lr or None,  # workers with loops of their own may not report one
